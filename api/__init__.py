@@ -1,0 +1,1 @@
+"""A fast, correct and explainable graph partitioner for Torch-TensorRT."""

@@ -1,0 +1,3 @@
+"""The command line and the partition visualizer."""
+
+__all__: list[str] = []
