@@ -1,0 +1,296 @@
+"""Tracing a rewrite rule for one node, without disturbing the graph that the node lives in.
+
+Every private torch API that healing relies on is used here and nowhere else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+Op = torch._ops.OpOverload
+Point = dict[sympy.Symbol, int]
+
+_PLAIN_MAX_POOL = {
+    aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
+    aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
+}
+
+
+class Declined(Exception):
+    """A rule doesn't apply to this node."""
+
+
+class Unusable(Exception):
+    """A rule applies, but its result can't stand in for the node. The message completes "the rule ..."."""
+
+
+def overloads(op: object) -> list[Op]:
+    """The overloads that an overload, a packet or a ``torch.library.custom_op`` stands for."""
+    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, Op) else []
+
+
+def mutates(target: object) -> bool:
+    return isinstance(target, Op) and target._schema.is_mutable
+
+
+def composite_kernel(op: Op) -> Callable[..., Any]:
+    """Torch's own definition of ``op`` in other ops, even while export has put a table's in its place."""
+    return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def torch_rule(op: Op) -> Callable[..., Any] | None:
+    """What torch's decomposition tables hold for ``op``."""
+    composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+    return torch._decomp.decomposition_table.get(op) or (op.decompose if composite else None)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Real tensors and plain dispatch, even inside ``torch.compile`` or an autocast region."""
+    with _disable_current_modes(), torch._guards.tracing(None), torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def faking(like: Any) -> Iterator[None]:
+    """New tensors are fakes that belong with those in ``like``, and no shape guard is recorded."""
+    modes = (leaf.fake_mode for leaf in tree_leaves(like) if isinstance(leaf, FakeTensor))
+    mode = next(modes, None) or FakeTensorMode()
+    with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        yield
+
+
+def blank(value: Any) -> Any:
+    """An uninitialised contiguous tensor like ``value``; anything else as it is."""
+    if isinstance(value, torch.Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+    return value
+
+
+def annotate(node: fx.Node, value: Any) -> None:
+    """Record ``value`` in both of the places where Torch-TensorRT's validators look."""
+    node.meta["val"] = value
+    if isinstance(value, torch.Tensor):
+        node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether ``value`` is a tensor with data."""
+    return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) and not value.is_meta
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def evaluate(size: int | torch.SymInt, point: Point) -> int:
+    return int(expression(size).xreplace({symbol: sympy.Integer(n) for symbol, n in point.items()}))
+
+
+def results_used(node: fx.Node) -> tuple[int, ...] | None:
+    """Which of a node's several results are read, or None if it has just one."""
+    value = node.meta["val"]
+    if not isinstance(value, tuple | list):
+        return None
+    if any(user.target is not operator.getitem for user in node.users):
+        raise Declined
+    return tuple(sorted({user.args[1] % len(value) for user in node.users}))  # type: ignore[operator, type-var, arg-type]
+
+
+def _symbols(node: fx.Node) -> dict[sympy.Symbol, tuple[Any, Any, int | None]]:
+    """The least, greatest and example value of each symbol in the sizes of a node's inputs."""
+    found = {}
+    for source in node.all_input_nodes:
+        value = source.meta["val"]
+        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
+            if isinstance(size, torch.SymInt):
+                env = size.node.shape_env
+                for symbol in sorted(size.node.expr.free_symbols, key=str):
+                    bounds, hint = env.var_to_range[symbol], env.backed_var_to_val.get(symbol)
+                    found[symbol] = (bounds.lower, bounds.upper, None if hint is None else int(hint))
+    return found
+
+
+def call_key(node: fx.Node) -> str:
+    """Equal for two nodes with the same op, literals, shapes and dtypes."""
+    inputs = node.all_input_nodes
+
+    def describe(source: fx.Node) -> str:
+        value = source.meta["val"]
+        if isinstance(value, torch.Tensor):
+            value = (value.shape, value.dtype, value.device, value.layout)
+        return f"{inputs.index(source)}:{value}"
+
+    return repr((str(node.target), fx.map_arg((node.args, node.kwargs), describe), _symbols(node)))
+
+
+def _with_defaults(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    positional, named = list(args), {}
+    for argument in op._schema.arguments[len(args) :]:
+        value = kwargs.get(argument.name, argument.default_value)
+        enum = any(kind in str(argument.real_type) for kind in ("ScalarType", "Layout", "MemoryFormat"))
+        if enum and isinstance(value, int):  # the schema gives these defaults as bare numbers
+            return list(args), kwargs
+        if argument.kwarg_only:
+            named[argument.name] = value
+        else:
+            positional.append(value)
+    return positional, named
+
+
+class Sandbox:
+    """A module that holds a copy of one node, with fake tensors and a shape environment of its own.
+
+    ``module`` takes the node's input nodes, in order, and returns a tuple of the results that are read.
+    ``resize`` maps static sizes to others, to study a large call on small tensors.
+    """
+
+    def __init__(self, node: fx.Node, resize: Mapping[int, int] | None = None) -> None:
+        self.symbols = _symbols(node)
+        results = [leaf for leaf in tree_leaves(node.meta["val"]) if isinstance(leaf, torch.Tensor)]
+        if not results or any(not set(free_symbols(list(r.shape))) <= set(self.symbols) for r in results):
+            raise Declined  # a scalar, or a shape that depends on the data
+        self.used = results_used(node)
+        self._resize = resize or {}
+        self._env = ShapeEnv()
+        self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+        for symbol, (lower, upper, hint) in self.symbols.items():
+            if hint is not None:
+                self._env.add_backed_var_to_val(symbol, hint)
+            self._env.constrain_symbol_range(symbol, lower, upper)
+
+        graph = fx.Graph()
+        copies = {source: graph.placeholder(f"x{i}") for i, source in enumerate(node.all_input_nodes)}
+        self.node = graph.create_node(
+            "call_function", node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__), name="op"
+        )
+        with self._mode:
+            self.inputs = [self._fake(source.meta["val"]) for source in copies]
+            for copy, value in zip(copies.values(), self.inputs):
+                annotate(copy, value)
+            args, kwargs = self._arguments(self.inputs)
+            annotate(self.node, self.op(*args, **kwargs))
+        outputs = [self.node] if self.used is None else []
+        for index in self.used or ():
+            outputs.append(graph.call_function(operator.getitem, (self.node, index)))
+            annotate(outputs[-1], self.node.meta["val"][index])
+        graph.output(tuple(outputs))
+        self.results = [output.meta["val"] for output in outputs]
+        self.module = fx.GraphModule({}, graph)
+        self._given = self._assumptions()  # what the op itself needs, the whole graph already assumes
+
+    @property
+    def op(self) -> Op:
+        return self.node.target  # type: ignore[return-value]
+
+    def _fake(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            shape = [self._resize.get(n, n) if isinstance(n, int) else self._fake(n) for n in value.shape]
+            return torch.empty(shape, dtype=value.dtype, device=value.device)
+        if isinstance(value, torch.SymInt):
+            return self._env.create_symintnode(value.node.expr, hint=value.node.hint)
+        if isinstance(value, int):
+            return value
+        raise Declined
+
+    def _arguments(self, inputs: Any) -> Any:
+        values = dict(zip(self.node.graph.find_nodes(op="placeholder"), inputs))
+        return fx.map_arg((self.node.args, self.node.kwargs), values.__getitem__)
+
+    def _assumptions(self) -> list[sympy.Basic]:
+        checks = [check.expr for group in self._env.deferred_runtime_asserts.values() for check in group]
+        return [guard.expr for guard in self._env.guards] + checks
+
+    def points(self) -> list[Point]:
+        """Legal values for the symbols: the example's first, then some near the low end of each range."""
+        points: list[Point] = []
+        for step in (None, *range(8)):
+            point = {}
+            for i, (symbol, (lower, upper, hint)) in enumerate(self.symbols.items()):
+                near = int(min(max(lower, 2) + (3 if step is None else step * (i + 1)), upper))
+                point[symbol] = hint if step is None and hint is not None else near
+            exact = {symbol: sympy.Integer(n) for symbol, n in point.items()}
+            if point not in points and all(given.xreplace(exact) == sympy.true for given in self._given):
+                points.append(point)
+        return points
+
+    def trace(self, rule: Callable[..., Any], table: Mapping[Any, Any]) -> fx.GraphModule:
+        """``rule`` as a functional graph that is called like ``module``."""
+
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            given = self._arguments(inputs)
+            args, kwargs = _with_defaults(self.op, *given)
+            try:
+                inspect.signature(rule).bind(*args, **kwargs)
+            except (TypeError, ValueError):  # it leaves out arguments that it doesn't expect to meet
+                args, kwargs = given
+            result = rule(*args, **kwargs)
+            if result is NotImplemented:
+                raise Declined
+            if self.used is not None and not isinstance(result, tuple | list):
+                raise Unusable("returns one value where the op returns several")
+            results = (result,) if self.used is None else tuple(result[i] for i in self.used)
+            if any(r is None for r in results):
+                raise Declined
+            return results
+
+        with self._mode:
+            traced = make_fx(run, table)(*self.inputs)
+            if any(mutates(node.target) for node in traced.graph.nodes):
+                traced = make_fx(torch.func.functionalize(traced), table)(*self.inputs)
+        if any(mutates(node.target) for node in traced.graph.nodes):
+            raise Unusable("changes one of its arguments in place")
+        if self._env.pending_fresh_unbacked_symbols:
+            raise Unusable("reads a tensor's values to decide a size")
+        if extra := [e for e in self._assumptions() if e not in self._given]:
+            raise Unusable(f"holds only for some of the dynamic sizes ({extra[0]})")
+        traced.graph.eliminate_dead_code()
+        self._check_results(traced)
+        _drop_pool_indices(traced.graph)
+        return traced
+
+    def _check_results(self, traced: fx.GraphModule) -> None:
+        for output, expected in zip(tree_leaves(traced.graph.output_node().args), self.results, strict=True):
+            value = output.meta.get("val") if isinstance(output, fx.Node) else None
+            if not isinstance(value, torch.Tensor):
+                raise Unusable("doesn't return a tensor")
+            same = (value.dtype, value.device, value.ndim) == (expected.dtype, expected.device, expected.ndim)
+            # Two expressions for one size can differ in form, so compare their values.
+            if not same or any(
+                evaluate(a, point) != evaluate(b, point)
+                for a, b in zip(value.shape, expected.shape)
+                if expression(a) != expression(b)
+                for point in self.points()
+            ):
+                got, wanted = (f"{t.dtype}{list(t.shape)} on {t.device}" for t in (value, expected))
+                raise Unusable(f"returns {got} where the op returns {wanted}")
+
+
+def _drop_pool_indices(graph: fx.Graph) -> None:
+    """Tracing turns max pooling into its two-result form, which has no converter. Turn it back."""
+    for node in list(graph.nodes):
+        if node.target in _PLAIN_MAX_POOL and results_used(node) == (0,):
+            node.target = _PLAIN_MAX_POOL[node.target]
+            node.meta["val"] = node.meta["val"][0]
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
