@@ -1,0 +1,286 @@
+"""The Plan: an immutable record of where each node runs and why, with its JSON form. Free of torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import schema
+from .errors import PlanError, SettingsError
+from .files import write_atomically
+from .options import Options
+from .table import COMPUTE, PLACED, ROLES, Block, Cause, Group, Table
+from .validate import validate
+
+if TYPE_CHECKING:
+    import networkx
+
+FORMAT = "trtsplit-plan"
+VERSION = 1
+MAX_FILE_BYTES = 1 << 30
+
+
+class PlanNode(NamedTuple):
+    """One node of the graph. ``role`` is one of ``table.ROLES``."""
+
+    name: str
+    op: str
+    role: str
+    inputs: tuple[str, ...] = ()
+    dtype: str = ""
+    shape: tuple[int | str, ...] | None = None  # None unless it is a tensor; a symbolic size is text
+    nbytes: int = 0
+    flops: int = 0
+    module: str = ""
+    module_class: str = ""
+    source: str = ""  # "file:line"
+    code: str = ""  # the text of that line
+    #: Why it is in PyTorch; None in an engine.
+    reason: Cause | None = None
+    #: All that keeps this node itself out of TensorRT. Empty if it only follows its neighbours.
+    causes: tuple[Cause, ...] = ()
+    after: tuple[str, ...] = ()
+    owner: str | None = None
+    inputless: bool = False
+
+
+class Segment(NamedTuple):
+    """``nodes``, ``inputs`` and ``outputs`` are node names. Weights are never inputs."""
+
+    name: str
+    engine: bool
+    nodes: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Together(NamedTuple):
+    kind: str
+    subject: str
+    nodes: tuple[str, ...]
+
+
+class Healed(NamedTuple):
+    """``node`` was rewritten by ``rule`` into ``nodes``."""
+
+    node: str
+    op: str
+    rule: str
+    nodes: tuple[str, ...]
+
+
+class Recovered(NamedTuple):
+    """A failure that the compile went on from.
+
+    ``stage`` is "lowering", "converter" or "builder"; ``subject`` is the pass or the op; ``action`` is
+    "skipped", "healed" or "pytorch".
+    """
+
+    stage: str
+    subject: str
+    error: str
+    action: str
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Which nodes each segment runs, what crosses between segments, and why a node is in PyTorch."""
+
+    partitioner: str  # "fast" or "global": the one that made it, whatever ``settings`` asked for
+    settings: Options
+    graph_digest: str
+    #: No plan that gives TensorRT the same nodes has fewer engines.
+    min_engines: int
+    #: Whether engine I/O is proven least. None for the fast partitioner, which doesn't try.
+    proven: bool | None
+    segments: tuple[Segment, ...]
+    nodes: tuple[PlanNode, ...]
+    together: tuple[Together, ...] = ()
+    healed: tuple[Healed, ...] = ()
+    recovered: tuple[Recovered, ...] = ()
+
+    @cached_property
+    def _by_name(self) -> Mapping[str, PlanNode]:
+        return MappingProxyType({node.name: node for node in self.nodes})
+
+    def node(self, name: str) -> PlanNode:
+        return self._by_name[name]
+
+    @property
+    def engines(self) -> tuple[Segment, ...]:
+        return tuple(segment for segment in self.segments if segment.engine)
+
+    @property
+    def fallbacks(self) -> tuple[PlanNode, ...]:
+        """The nodes left in PyTorch."""
+        return tuple(node for node in self.nodes if node.reason is not None)
+
+    @cached_property
+    def engine_io_bytes(self) -> int:
+        """The bytes of all engines' inputs plus outputs, at the example shapes."""
+        return sum(self.node(name).nbytes for s in self.engines for name in (*s.inputs, *s.outputs))
+
+    @cached_property
+    def op_coverage(self) -> float:
+        """The share of computing ops that is in engines; 1 if there are none."""
+        inside = [node.reason is None for node in self.nodes if node.role == COMPUTE]
+        return sum(inside) / len(inside) if inside else 1.0
+
+    @cached_property
+    def flop_coverage(self) -> float | None:
+        """The share of counted FLOPs that is in engines; None if no op has a FLOP formula."""
+        total = sum(node.flops for node in self.nodes)
+        return sum(node.flops for node in self.nodes if node.reason is None) / total if total else None
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the graph and its segments. Weight values and source paths don't enter it."""
+        return _hash([self.graph_digest, self.segments])
+
+    @cached_property
+    def layout_digest(self) -> str:
+        """Like ``digest``, but blind to shapes and literals, which may differ between ranks."""
+        return _hash([(s.name, [(name, self.node(name).op) for name in s.nodes]) for s in self.segments])
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan: {len(self.engines)} engine(s), at least {self.min_engines}; "
+            f"{self.op_coverage:.0%} of ops in TensorRT; {self.engine_io_bytes / 1e6:.1f} MB of engine I/O>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan.from_json, (self.to_json(),)
+
+    def to_json(self) -> str:
+        """The same text for the same plan, with a line for each segment and node."""
+        lines = []
+        for key, value in {"format": FORMAT, "version": VERSION, **schema.dump(self)}.items():
+            text = json.dumps(value)
+            if value and isinstance(value, list):
+                text = "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
+            lines.append(f' "{key}": {text}')
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Plan:
+        """Read and check a Plan. Raises PlanError with the cause."""
+        try:
+            data = schema.parse(text, FORMAT, VERSION)
+            plan: Plan = schema.load(Plan, data)
+            _check(plan)
+        except (schema.SchemaError, SettingsError, PlanError) as error:
+            raise PlanError(f"Not a valid Plan: {error}") from None
+        return plan
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self.to_json().encode())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        try:
+            if os.path.getsize(path) > MAX_FILE_BYTES:
+                raise PlanError(f"A Plan file may have at most {MAX_FILE_BYTES:,} bytes.")
+            return Plan.from_json(Path(path).read_bytes())
+        except OSError as error:
+            raise PlanError(f"Can't read the Plan {path}: {error.strerror}.") from None
+        except PlanError as error:
+            raise PlanError(f"{path}: {error}") from None
+
+    def to_networkx(self) -> networkx.DiGraph:
+        """The segments as nodes, with the bytes that pass between them on the edges."""
+        return _reports().to_networkx(self)
+
+    def to_dot(self) -> str:
+        return _reports().to_dot(self)
+
+    def to_svg(self) -> str:
+        return _reports().to_svg(self)
+
+    def to_html(self) -> str:
+        """The visualizer's page."""
+        return _reports().to_html(self)
+
+    def explain(self, name: str) -> str:
+        """Why the node, or the nodes of the module or op, called ``name`` are where they are."""
+        return _reports().explain(self, name)
+
+    def _repr_html_(self) -> str:
+        return _reports().to_notebook(self)
+
+
+def _reports() -> Any:
+    """Reports live in ``tools`` and read only the Plan; these methods are just the way to them."""
+    import importlib
+
+    return importlib.import_module("trtsplit.tools.reports")
+
+
+def _hash(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()
+
+
+def table_of(plan: Plan) -> Table:
+    """The Table that ``plan`` was placed from: ``place(table_of(plan), options_of(plan))`` remakes it."""
+    nodes = plan.nodes
+    row = {node.name: i for i, node in enumerate(nodes)}
+    return Table(
+        names=[node.name for node in nodes],
+        roles=[node.role for node in nodes],
+        inputs=[[row[name] for name in node.inputs] for node in nodes],
+        nbytes=[node.nbytes for node in nodes],
+        causes={i: node.causes for i, node in enumerate(nodes) if node.causes},
+        after={i: [row[name] for name in node.after] for i, node in enumerate(nodes) if node.after},
+        owner={i: row[node.owner] for i, node in enumerate(nodes) if node.owner is not None},
+        groups=[Group(g.kind, g.subject, tuple(row[name] for name in g.nodes)) for g in plan.together],
+        inputless={i for i, node in enumerate(nodes) if node.inputless},
+        flops={i: node.flops for i, node in enumerate(nodes) if node.flops},
+    )
+
+
+def options_of(plan: Plan) -> Options:
+    return replace(plan.settings, use_fast_partitioner=plan.partitioner == "fast")
+
+
+def blocks_of(plan: Plan) -> list[Block]:
+    row = {node.name: i for i, node in enumerate(plan.nodes)}
+    return [Block(segment.engine, [row[name] for name in segment.nodes]) for segment in plan.segments]
+
+
+def _check(plan: Plan) -> None:
+    if plan.partitioner not in ("fast", "global"):
+        raise PlanError(f'partitioner must be "fast" or "global", not {plan.partitioner!r}.')
+    roles: dict[str, str] = {}
+    for node in plan.nodes:
+        if node.name in roles or node.role not in ROLES:
+            raise PlanError(f"node {node.name!r} is listed twice or has an unknown role.")
+        for name in (*node.inputs, *node.after, *filter(None, [node.owner])):
+            if name not in roles:
+                raise PlanError(f"node {node.name!r} refers to {name!r}, which doesn't come before it.")
+        roles[node.name] = node.role
+    named = [(s.name, (*s.nodes, *s.inputs, *s.outputs)) for s in plan.segments]
+    for where, names in named + [(h.node, h.nodes) for h in plan.healed]:
+        for name in names:
+            if name not in roles:
+                raise PlanError(f"{where!r} refers to the unknown node {name!r}.")
+    for group in plan.together:
+        if not group.nodes or any(roles.get(name) not in PLACED for name in group.nodes):
+            raise PlanError(f"the group {group.subject!r} holds a node that isn't placed.")
+    for position, segment in enumerate(plan.segments):
+        if segment.name != segment_name(position, segment.engine):
+            raise PlanError(f"segment {position} must be called {segment_name(position, segment.engine)}.")
+        for name in segment.nodes:
+            if (plan.node(name).reason is None) != segment.engine:
+                raise PlanError(f"node {name!r} must have a reason exactly if it is in PyTorch.")
+    validate(table_of(plan), blocks_of(plan), plan.settings)
+
+
+def segment_name(position: int, engine: bool) -> str:
+    return f"_run_on_{'acc' if engine else 'gpu'}_{position}"
