@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trtsplit.converters.rewrite_indexing import write_slice
 from trtsplit.converters.rewrite_tracing import composite_kernel, mutates
 from trtsplit.converters.rewrites import attention
 
@@ -31,7 +33,7 @@ def corrected(table: dict[Any, Decomposition]) -> dict[Any, Decomposition]:
     for op, guard in _GUARDED.items():
         if op in fixed:
             fixed[op] = guard(fixed[op])
-    return fixed
+    return {**_ADDED, **fixed}
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -65,6 +67,25 @@ def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Any:
         return NotImplemented
     dim %= x.ndim
     return torch.slice_scatter(x, src.to(x.dtype).unsqueeze(dim), dim, index, index + 1)
+
+
+def _copy(x: Tensor, src: Tensor, non_blocking: bool = False) -> Any:
+    """Spell out the broadcast in ``x[i] = 5``. The converter returns ``src`` in the shape that it came in."""
+    if src.ndim == x.ndim and all(statically_known_true(a == b) for a, b in zip(src.shape, x.shape)):
+        return NotImplemented
+    return aten.copy.default(x, src.expand(x.shape), non_blocking)
+
+
+def _slice_scatter(
+    x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    """Close the open end in ``x[1:] = y``. The converter tries to count up to it."""
+    size = x.shape[dim]
+    if isinstance(size, int) and isinstance(end, int) and end > size:
+        return aten.slice_scatter.default(x, src, dim, start, size, step)
+    if not isinstance(size, int) and (end is None or statically_known_true(end >= sys.maxsize)):
+        return write_slice(x, src, dim, start, end, step)
+    return NotImplemented
 
 
 def _empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **options: Any) -> Tensor:
@@ -135,6 +156,7 @@ _REPLACED: dict[Any, Decomposition] = {
     aten.empty_strided.default: _empty_strided,
     aten.scaled_dot_product_attention.default: _attention,
 }
+_ADDED: dict[Any, Decomposition] = {aten.copy.default: _copy, aten.slice_scatter.default: _slice_scatter}
 _GUARDED = {aten.instance_norm.default: _instance_norm, aten.masked_scatter.default: _masked_scatter}
 _DROPPED = {
     # Unrolled into several ops per index, which fixes dynamic sizes. They fail when src is larger than index

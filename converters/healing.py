@@ -104,7 +104,7 @@ class Healer:
             return None  # that reads the result's memory layout, which a replacement may change
         try:
             call = tracing.call_key(node)
-            key = (call, tracing.results_used(node), replacing)
+            key = (call, tracing.results_used(node), tracing.guards(node), replacing)
         except Exception:
             return None
         if call in replacing:
@@ -148,19 +148,34 @@ class Healer:
         _limit(traced, 8 * MAX_NODES)  # before constants fold
         module, _ = apply(sandbox.module, {sandbox.node: Rewrite("", traced)})
         inner = {}
-        for node in _limit(module, MAX_NODES):
+        for node in self._refused(module, replacing):
             if node.target is operator.getitem and node.args[0] in inner:
                 continue
-            layout_bound = node.target is torch.ops.aten.as_strided.default
-            if layout_bound or tracing.call_key(node) in replacing or not self._accepts(node):
-                found = self._find(node, replacing)
-                if found is None:
-                    raise Unusable(f"needs {node.target}, which TensorRT doesn't take in this form")
-                inner[node] = found
+            found = self._find(node, replacing)
+            if found is None:
+                raise Unusable(f"needs {node.target}, which TensorRT doesn't take in this form")
+            inner[node] = found
         if inner:
             module, _ = apply(module, inner)
             _limit(module, MAX_NODES)
         return module, all(found.built_in for found in inner.values())
+
+    def _refused(self, module: fx.GraphModule, replacing: tuple[str, ...]) -> list[fx.Node]:
+        calls = _limit(module, MAX_NODES)
+        # Validators are stricter with a copy from a graph's input straight to its output. A replacement's
+        # ends are not the graph's, so hide the output behind a reader while they look.
+        output = module.graph.output_node()
+        with module.graph.inserting_before(output):
+            reader = module.graph.call_function(tuple, output.args)
+        output.args = (reader,)
+        refused = [
+            node
+            for node in calls
+            if _converts_inexactly(node) or tracing.call_key(node) in replacing or not self._accepts(node)
+        ]
+        output.args = reader.args
+        module.graph.erase_node(reader)
+        return refused
 
     def _check(
         self, node: fx.Node, sandbox: Sandbox, module: fx.GraphModule, rule: Rule, replacing: tuple[str, ...]
@@ -177,8 +192,27 @@ def _rules(op: Op) -> Iterator[tuple[_Source, str, Rule]]:
         yield "user", f"user:{getattr(rule, '__name__', type(rule).__name__)}", rule
     if op in RULES:
         yield "trtsplit", *RULES[op]
+    elif op.namespace == "prims" and op in TO_ATEN:
+        yield "torch", f"torch:{op.overloadpacket.__name__}", op  # tracing maps it
     elif decomposition := tracing.torch_rule(op):  # where a built-in rule declines, it has its reasons
         yield "torch", f"torch:{op.overloadpacket.__name__}", decomposition
+
+
+def _converts_inexactly(node: fx.Node) -> bool:
+    """Forms that a converter takes but computes differently, which no check in PyTorch would notice."""
+    aten = torch.ops.aten
+    op, result = getattr(node.target, "overloadpacket", None), node.meta["val"]
+    if op is aten.as_strided:  # assumes a contiguous input
+        return True
+    if op is None or not isinstance(result, torch.Tensor):
+        return False
+    if op in (aten.where, aten.amax, aten.amin):  # these go through int32, or through float32
+        return result.dtype == (torch.int64 if op is aten.where else torch.int32)
+    # A Python scalar is cast to the tensor's type, even where eager would promote the tensor.
+    tensors = [n.meta["val"] for n in node.all_input_nodes if isinstance(n.meta["val"], torch.Tensor)]
+    if torch.Tag.pointwise not in node.target.tags or any(t.is_floating_point() for t in tensors):  # type: ignore[union-attr]
+        return False
+    return any(isinstance(arg, float) for arg in node.args) or (op is aten.div and result.is_floating_point())
 
 
 def _limit(module: fx.GraphModule, most: int) -> list[fx.Node]:
@@ -208,6 +242,8 @@ def apply(
     constants: dict[fx.Node, torch.Tensor] = {}
     names = {}
     taken = {node.name for node in gm.graph.nodes} | set(dir(gm))
+    reads = gm.graph.find_nodes(op="get_attr")
+    written = {node.target for node in reads if any(tracing.mutates(user.target) for user in node.users)}
     with tracing.isolated():
         for node in gm.graph.nodes:
             if node in rewrites:
@@ -222,7 +258,7 @@ def apply(
                 copies[node].name = node.name
                 if node.op in ("get_attr", "call_module"):
                     value = attributes[node.target] = operator.attrgetter(node.target)(gm)
-                    if tracing.is_constant(value) and not any(tracing.mutates(u.target) for u in node.users):
+                    if node.target not in written and tracing.is_data_for(value, node.meta.get("val")):
                         constants[copies[node]] = value
     for node, copy in copies.items():
         if node.op == "get_attr" and node.users and not copy.users:  # folded into a replacement

@@ -45,7 +45,10 @@ def smaller_sizes(sandbox: Sandbox) -> dict[int, int]:
 
 def check(sandbox: Sandbox, replacement: fx.GraphModule) -> None:
     """Raise Unusable if the two disagree on a sample, and Unchecked if no sample could be tried."""
-    points = [p for p in sandbox.points() if largest(replacement, p) <= MAX_SIZE][:3]
+    sized = [(point, largest(replacement, point)) for point in sandbox.points()]
+    points = [p for p, size in sized if size <= FULL_SIZE][:3] or [
+        p for p, size in sized if size <= MAX_SIZE
+    ][:1]
     # The CPU comes first: a bad index raises there, while on a GPU it poisons the context.
     for device in dict.fromkeys([torch.device("cpu"), sandbox.results[0].device]):
         generator = torch.Generator().manual_seed(0)

@@ -9,12 +9,14 @@ import contextlib
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
@@ -30,6 +32,8 @@ _PLAIN_MAX_POOL = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
 }
+# Guards made in these functions of torch's only choose strides, which no replacement's values depend on.
+_PICKS_STRIDES = re.compile(r"_prims_common.* in (\w*contiguous\w*|\w*channels_last\w*|should_swap|ge)\b")
 
 
 class Declined(Exception):
@@ -75,7 +79,8 @@ def faking(like: Any) -> Iterator[None]:
     """New tensors are fakes that belong with those in ``like``, and no shape guard is recorded."""
     modes = (leaf.fake_mode for leaf in tree_leaves(like) if isinstance(leaf, FakeTensor))
     mode = next(modes, None) or FakeTensorMode()
-    with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+    quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, quiet, enable_python_dispatcher():
         yield
 
 
@@ -93,9 +98,12 @@ def annotate(node: fx.Node, value: Any) -> None:
         node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
 
 
-def is_constant(value: Any) -> bool:
-    """Whether ``value`` is a tensor with data."""
-    return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) and not value.is_meta
+def is_data_for(value: Any, fake: Any) -> bool:
+    """Whether ``value`` is a real tensor of the dtype and on the device that the graph expects."""
+    if not isinstance(value, torch.Tensor) or not isinstance(fake, torch.Tensor):
+        return False
+    real = not isinstance(value, FakeTensor) and not value.is_meta
+    return real and (value.dtype, value.device) == (fake.dtype, fake.device)
 
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:
@@ -113,21 +121,30 @@ def results_used(node: fx.Node) -> tuple[int, ...] | None:
         return None
     if any(user.target is not operator.getitem for user in node.users):
         raise Declined
-    return tuple(sorted({user.args[1] % len(value) for user in node.users}))  # type: ignore[operator, type-var, arg-type]
+    return tuple(sorted({cast(int, user.args[1]) % len(value) for user in node.users}))
+
+
+def _dynamic_sizes(node: fx.Node) -> list[Any]:
+    values = [source.meta["val"] for source in node.all_input_nodes]
+    sizes = [size for v in values for size in (v.shape if isinstance(v, torch.Tensor) else [v])]
+    return [size.node for size in sizes if isinstance(size, torch.SymInt)]
 
 
 def _symbols(node: fx.Node) -> dict[sympy.Symbol, tuple[Any, Any, int | None]]:
     """The least, greatest and example value of each symbol in the sizes of a node's inputs."""
     found = {}
-    for source in node.all_input_nodes:
-        value = source.meta["val"]
-        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
-            if isinstance(size, torch.SymInt):
-                env = size.node.shape_env
-                for symbol in sorted(size.node.expr.free_symbols, key=str):
-                    bounds, hint = env.var_to_range[symbol], env.backed_var_to_val.get(symbol)
-                    found[symbol] = (bounds.lower, bounds.upper, None if hint is None else int(hint))
+    for size in _dynamic_sizes(node):
+        for symbol in sorted(size.expr.free_symbols, key=str):
+            bounds, hint = size.shape_env.var_to_range[symbol], size.shape_env.backed_var_to_val.get(symbol)
+            found[symbol] = (bounds.lower, bounds.upper, None if hint is None else int(hint))
     return found
+
+
+def guards(node: fx.Node) -> tuple[sympy.Basic, ...]:
+    """What the graph already assumes about the sizes of a node's inputs."""
+    sizes, symbols = _dynamic_sizes(node), set(_symbols(node))
+    known = sizes[0].shape_env.guards if sizes else ()
+    return tuple(guard.expr for guard in known if guard.expr.free_symbols <= symbols)
 
 
 def call_key(node: fx.Node) -> str:
@@ -140,7 +157,10 @@ def call_key(node: fx.Node) -> str:
             value = (value.shape, value.dtype, value.device, value.layout)
         return f"{inputs.index(source)}:{value}"
 
-    return repr((str(node.target), fx.map_arg((node.args, node.kwargs), describe), _symbols(node)))
+    arguments: Any = fx.map_arg((node.args, node.kwargs), describe)
+    if isinstance(node.target, Op):
+        arguments = _with_defaults(node.target, *arguments)
+    return repr((str(node.target), arguments, _symbols(node)))
 
 
 def _with_defaults(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -177,13 +197,15 @@ class Sandbox:
             if hint is not None:
                 self._env.add_backed_var_to_val(symbol, hint)
             self._env.constrain_symbol_range(symbol, lower, upper)
+        for fact in guards(node):
+            self._env.evaluate_expr(fact)
 
         graph = fx.Graph()
         copies = {source: graph.placeholder(f"x{i}") for i, source in enumerate(node.all_input_nodes)}
         self.node = graph.create_node(
             "call_function", node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__), name="op"
         )
-        with self._mode:
+        with self._mode, enable_python_dispatcher():
             self.inputs = [self._fake(source.meta["val"]) for source in copies]
             for copy, value in zip(copies.values(), self.inputs):
                 annotate(copy, value)
@@ -207,7 +229,7 @@ class Sandbox:
             shape = [self._resize.get(n, n) if isinstance(n, int) else self._fake(n) for n in value.shape]
             return torch.empty(shape, dtype=value.dtype, device=value.device)
         if isinstance(value, torch.SymInt):
-            return self._env.create_symintnode(value.node.expr, hint=value.node.hint)
+            return self._env.create_symintnode(value.node.expr, hint=cast(int, value.node.hint))
         if isinstance(value, int):
             return value
         raise Declined
@@ -218,7 +240,7 @@ class Sandbox:
 
     def _assumptions(self) -> list[sympy.Basic]:
         checks = [check.expr for group in self._env.deferred_runtime_asserts.values() for check in group]
-        return [guard.expr for guard in self._env.guards] + checks
+        return [g.expr for g in self._env.guards if not _PICKS_STRIDES.search(str(g.sloc))] + checks
 
     def points(self) -> list[Point]:
         """Legal values for the symbols: the example's first, then some near the low end of each range."""
@@ -231,6 +253,8 @@ class Sandbox:
             exact = {symbol: sympy.Integer(n) for symbol, n in point.items()}
             if point not in points and all(given.xreplace(exact) == sympy.true for given in self._given):
                 points.append(point)
+        if not points:
+            raise Declined
         return points
 
     def trace(self, rule: Callable[..., Any], table: Mapping[Any, Any]) -> fx.GraphModule:
@@ -241,8 +265,10 @@ class Sandbox:
             args, kwargs = _with_defaults(self.op, *given)
             try:
                 inspect.signature(rule).bind(*args, **kwargs)
-            except (TypeError, ValueError):  # it leaves out arguments that it doesn't expect to meet
+            except TypeError:  # it leaves out arguments that it doesn't expect to meet
                 args, kwargs = given
+            except ValueError:  # a built-in function has no signature
+                pass
             result = rule(*args, **kwargs)
             if result is NotImplemented:
                 raise Declined
@@ -253,7 +279,7 @@ class Sandbox:
                 raise Declined
             return results
 
-        with self._mode:
+        with self._mode, enable_python_dispatcher():
             traced = make_fx(run, table)(*self.inputs)
             if any(mutates(node.target) for node in traced.graph.nodes):
                 traced = make_fx(torch.func.functionalize(traced), table)(*self.inputs)

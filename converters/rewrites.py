@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtsplit.converters import rewrite_indexing as indexing
 from trtsplit.converters import rewrite_pooling as pooling
+from trtsplit.converters.rewrite_prims import TO_ATEN
 
 aten = torch.ops.aten
 
@@ -63,6 +65,52 @@ def _cpu_attention(
     return _first(attention)(q, k, v, attn_mask, p, causal, scale=scale, enable_gqa=grouped)
 
 
+def floor_divide(x: Tensor, y: Tensor | float) -> Tensor:
+    """The same division with both operands as tensors of the result's type."""
+    dtype = torch.result_type(x, y)
+    # A scalar keeps more digits than a half-precision tensor would give it.
+    exact = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    y = y.to(exact) if isinstance(y, Tensor) else torch.scalar_tensor(y, dtype=exact, device=x.device)
+    return torch.div(x.to(exact), y, rounding_mode="floor").to(dtype)
+
+
+def _copy_in_place(x: Tensor, *, dtype: torch.dtype | None, device: torch.device | None, **_: Any) -> Any:
+    """A ``to`` that names no dtype and stays on its device. The converter insists on a dtype."""
+    return x if dtype is None and device in (None, x.device) else NotImplemented
+
+
+def _select_integers(condition: Tensor, a: Tensor, b: Tensor) -> Any:
+    """``where`` by arithmetic, for the 64-bit integers that its converter would narrow."""
+    if torch.result_type(a, b) != torch.int64:
+        return NotImplemented
+    return condition.long() * a.long() + condition.logical_not().long() * b.long()
+
+
+def _squeeze(x: Tensor) -> Tensor:
+    """Name the dimensions, since the converter throws if a dynamic one is among them."""
+    ones = [dim for dim, size in enumerate(x.shape) if isinstance(size, int) and size == 1]
+    return x.squeeze(ones) if ones else x
+
+
+def _log1p(x: Tensor) -> Any:
+    """log(1 + x), less what rounding 1 + x added. The converter takes static shapes only."""
+    if not x.is_floating_point():
+        return NotImplemented
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))
+    total = exact + 1
+    log = total.log()
+    return torch.where(exact.abs() < 0.5, log - (total - 1 - exact) / total, log).to(x.dtype)
+
+
+def _ignoring_nan(pick: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """``fmax`` or ``fmin``."""
+    dtype = torch.result_type(a, b)
+    a, b = a.to(dtype), b.to(dtype)
+    if not dtype.is_floating_point:
+        return pick(a, b)
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, pick(a, b)))
+
+
 def _first(rule: Callable[..., Any]) -> Callable[..., Any]:
     """``rule`` for an op that has a second result besides."""
 
@@ -78,6 +126,31 @@ def _table() -> dict[Any, tuple[str, Callable[..., Any]]]:
         aten.scaled_dot_product_attention.default: ("attention", attention),
         aten._scaled_dot_product_flash_attention_for_cpu.default: ("attention", _cpu_attention),
         aten.col2im.default: ("fold", pooling.fold),
+        aten.floor_divide.default: ("floor_divide", floor_divide),
+        aten.floor_divide.Scalar: ("floor_divide", floor_divide),
+        aten._to_copy.default: ("copy", _copy_in_place),
+        aten.where.self: ("select", _select_integers),
+        aten.empty.memory_format: ("zeros", TO_ATEN[aten.empty.memory_format]),
+        aten.squeeze.default: ("squeeze", _squeeze),
+        aten.log1p.default: ("log1p", _log1p),
+        aten.fmax.default: ("fmax", functools.partial(_ignoring_nan, torch.maximum)),
+        aten.fmin.default: ("fmin", functools.partial(_ignoring_nan, torch.minimum)),
+        aten.sort.default: ("one_row", functools.partial(indexing.as_one_row, aten.sort.default)),
+        aten.topk.default: ("one_row", functools.partial(indexing.as_one_row, aten.topk.default)),
+        aten.max.dim: ("extreme", functools.partial(indexing.extreme, torch.amax, torch.argmax)),
+        aten.min.dim: ("extreme", functools.partial(indexing.extreme, torch.amin, torch.argmin)),
+        aten.cummax.default: ("scan", functools.partial(indexing.running_extreme, torch.maximum)),
+        aten.cummin.default: ("scan", functools.partial(indexing.running_extreme, torch.minimum)),
+        aten.histc.default: ("histogram", indexing.histogram),
+        aten.searchsorted.Tensor: ("search", indexing.search),
+        aten.bucketize.Tensor: ("search", indexing.bucketize),
+        aten.gather.default: ("gather", indexing.gather),
+        aten.cat.default: ("cat", indexing.concatenate),
+        aten.slice_scatter.default: ("write_slice", indexing.write_slice),
+        aten.scatter_add.default: ("scatter", indexing.scatter_reduce),
+        aten.scatter_reduce.two: ("scatter", indexing.scatter_reduce),
+        aten.index_put.default: ("scatter", indexing.accumulate),
+        aten._unsafe_index_put.default: ("scatter", indexing.accumulate),
     }
     for rank in (1, 2, 3):
         average, maximum = (functools.partial(rule, rank) for rule in (pooling.avg_pool, pooling.max_pool))
