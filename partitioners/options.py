@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,3 +48,8 @@ def check_flag(name: str, value: Any) -> None:
 def check_count(name: str, value: Any, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise SettingsError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def unknown_setting(name: str, known: Iterable[str]) -> SettingsError:
+    close = difflib.get_close_matches(name, sorted(known), n=1)
+    return SettingsError(f"Unknown setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .torch_private import HigherOrderOperator, OpOverload, OpOverloadPacket
 from .traits import Traits, traits_of
 
 
-def _items(setting: str, value: Any) -> list[Any]:
+def as_list(setting: str, value: Any) -> list[Any]:
     if value is None:
         return []
     if isinstance(value, str) or callable(value):
@@ -30,7 +31,7 @@ def _items(setting: str, value: Any) -> list[Any]:
 
 def op_names(ops: Any, graph: fx.Graph | None = None) -> tuple[str, ...]:
     """``torch_executed_ops`` in one spelling: ``aten.add.Tensor``, or ``aten.add`` for every overload."""
-    return tuple(sorted({_op_name(op, graph) for op in _items("torch_executed_ops", ops)}))
+    return tuple(sorted({_op_name(op, graph) for op in as_list("torch_executed_ops", ops)}))
 
 
 def _op_name(op: Any, graph: fx.Graph | None) -> str:
@@ -70,6 +71,14 @@ def find_op(name: str) -> Any:
     if rest[:1] == ["Tensor"] and found is not None:
         return _follow(torch.ops.aten, rest[1:])
     return found if callable(found) and not isinstance(found, type) else None
+
+
+@cache
+def is_registered(name: str) -> bool:
+    """Whether ``name`` is found under ``torch.ops``."""
+    return isinstance(
+        _follow(torch.ops, name.split(".")), OpOverload | OpOverloadPacket | HigherOrderOperator
+    )
 
 
 def _follow(root: Any, path: Sequence[str]) -> Any:
@@ -140,7 +149,7 @@ def match_ops(
 def module_names(setting: str, modules: Any) -> tuple[str, ...]:
     """Module selectors as text: a class becomes its qualified name; a glob stays as it is."""
     names = set()
-    for module in _items(setting, modules):
+    for module in as_list(setting, modules):
         if isinstance(module, type) and issubclass(module, nn.Module):
             _CLASSES[_class_name(module)] = module
             module = _class_name(module)

@@ -33,7 +33,7 @@ def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], in
                 top.copy(row)
             continue
         top.provide(boundary.inputs)
-        top.attributes[name] = _segment(reading, block, boundary)
+        top.attributes[name] = segment_module(reading, block, boundary)
         call = top.writer.add(
             name, "call_module", name, tuple(top.env[nodes[row]] for row in boundary.inputs), {}
         )
@@ -56,7 +56,7 @@ def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], in
     return split
 
 
-def _segment(reading: Reading, block: Block, boundary: Boundary) -> fx.GraphModule:
+def segment_module(reading: Reading, block: Block, boundary: Boundary) -> fx.GraphModule:
     scope, nodes = _Scope(reading), reading.nodes
     env, add = scope.env, scope.writer.add
     for row in boundary.inputs:

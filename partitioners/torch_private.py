@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -86,13 +87,16 @@ def new_module(graph: fx.Graph, attributes: dict[str, Any], lazy: bool = True) -
 _EMPTY = fx.Graph()
 
 
-def attach(module: Any, path: str, value: Any) -> None:
+def attach(module: Any, path: str, value: Any, replace: bool = False) -> None:
     *parents, name = path.split(".")
     for parent in parents:
         child = module._modules.get(parent)
         if child is None:
             child = module._modules[parent] = nn.Module()
         module = child
+    if replace:
+        for registry in (module._parameters, module._buffers, module.__dict__):
+            registry.pop(name, None)
     if isinstance(value, nn.Module):
         module._modules[name] = value
     elif name in module._parameters or name in module._buffers:
@@ -119,10 +123,14 @@ def copy_calling_convention(source: fx.Graph, target: fx.Graph) -> None:
     target._codegen = copy.copy(source._codegen)
 
 
-def call_specs(graph: fx.Graph) -> tuple[Any, Any] | None:
-    """The pytree specs of an exported graph's inputs and outputs."""
-    info = getattr(graph._codegen, "pytree_info", None)
-    return None if info is None else (info.in_spec, info.out_spec)
+def calling_convention(graph: fx.Graph) -> tuple[tuple[str, ...], Any, Any]:
+    """An exported graph's argument names, and the pytree specs of its inputs and outputs."""
+    names, in_spec, out_spec = graph._codegen.pytree_info  # type: ignore[attr-defined]
+    return tuple(names), in_spec, out_spec
+
+
+def use_nested_calls(graph: fx.Graph, names: Iterable[str], in_spec: Any, out_spec: Any) -> None:
+    graph._codegen = fx.graph._PyTreeCodeGen(fx.graph._PyTreeInfo(list(names), in_spec, out_spec))
 
 
 def use_flat_calls(graph: fx.Graph) -> None:
@@ -219,3 +227,62 @@ def real_tensors() -> Any:
     from torch.utils._python_dispatch import _disable_current_modes
 
     return _disable_current_modes()
+
+
+def copy_module(gm: fx.GraphModule, graph: fx.Graph | None = None) -> fx.GraphModule:
+    """A lazy copy of ``gm``, written into the empty ``graph``, that shares its weights and submodules."""
+    writer = GraphWriter(graph)
+    copies: dict[fx.Node, fx.Node] = {}
+    attributes = {}
+    for node in gm.graph.nodes:
+        copies[node] = writer.copy(node, copies.__getitem__)
+        if node.op in ("get_attr", "call_module"):
+            attributes[node.target] = fetch(gm, node.target)
+    copy_calling_convention(gm.graph, writer.graph)
+    module = new_module(writer.graph, attributes)
+    module.meta.update(gm.meta)
+    module.training = gm.training
+    return module
+
+
+def copy_program(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """A copy whose graph and tables may be changed. It shares the weights."""
+    twin = copy.copy(program)
+    twin._graph_module = copy_module(program.graph_module)
+    twin._graph_signature = copy.deepcopy(program.graph_signature)
+    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
+    twin._graph_module._register_replace_node_hook(twin._graph_signature.get_replace_hook())
+    return twin
+
+
+def unlifted(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    """``program.module()``, with no checks on its inputs."""
+    return program.module(check_guards=False)
+
+
+def describe_container(spec: Any) -> tuple[str, str | None, list[Any]]:
+    """A registered container's name, its context as JSON if it has such a form, and its children's keys."""
+    name, context = f"{spec.type.__module__}.{spec.type.__qualname__}", spec.context
+    try:
+        saved = json.dumps(context) if json.loads(json.dumps(context)) == context else None
+    except TypeError:
+        saved = None
+    for keys in (
+        context,
+        *(context[:1] if isinstance(context, list) else ()),
+    ):  # a dataclass has [fields, absent]
+        if (
+            isinstance(keys, list)
+            and len(keys) == spec.num_children
+            and all(isinstance(k, str) for k in keys)
+        ):
+            return name, saved, keys
+    return name, saved, list(range(spec.num_children))
+
+
+def find_container(name: str, saved: str | None) -> tuple[type, Any] | None:
+    """The class and context that ``describe_container`` gave, if that class is registered already."""
+    for kind in pytree.SUPPORTED_NODES if saved is not None else ():
+        if f"{kind.__module__}.{kind.__qualname__}" == name:
+            return kind, json.loads(saved or "")
+    return None

@@ -88,3 +88,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         step = step * size
     return surely(tensor.storage_offset() == 0)
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements in order, as a CPU vector of uint8."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

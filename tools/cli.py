@@ -28,7 +28,9 @@ def make_parser() -> argparse.ArgumentParser:
     for command in commands.choices.values():
         command.allow_abbrev = False  # a later flag would break a script that abbreviates
         command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-        command.add_argument("-v", "--verbose", action="store_true", help="show the debug log and full traces")
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="show the debug log and full traces"
+        )
     return parser
 
 

@@ -36,10 +36,16 @@ def add_commands(commands: Any) -> None:
 
     parser = commands.add_parser("verify", help="compare a compiled model with eager, segment by segment")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("folder", metavar="DIR", nargs="?", help="a saved folder; without one, MODEL is compiled now")
+    parser.add_argument(
+        "folder", metavar="DIR", nargs="?", help="a saved folder; without one, MODEL is compiled now"
+    )
     parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
-    parser.add_argument("--atol", type=float, help="absolute tolerance (default: by dtype and each tensor's scale)")
-    parser.add_argument("--fallback-backend", choices=["eager", "inductor"], help="what runs the PyTorch segments")
+    parser.add_argument(
+        "--atol", type=float, help="absolute tolerance (default: by dtype and each tensor's scale)"
+    )
+    parser.add_argument(
+        "--fallback-backend", choices=["eager", "inductor"], help="what runs the PyTorch segments"
+    )
     flags.add_model_flags(parser)
     flags.add_build_flags(parser)
     parser.set_defaults(run=_verify)
@@ -64,7 +70,9 @@ def _compiled(args: argparse.Namespace, source: Source, **extra: Any) -> trtspli
     if getattr(args, "no_cache", True):
         settings.pop("cache_dir", None)
     else:
-        settings.setdefault("cache_dir", Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtsplit")
+        settings.setdefault(
+            "cache_dir", Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtsplit"
+        )
     settings.setdefault("progress", False if args.quiet else None)
     model, inputs, kwargs, dynamic_shapes = source
     return trtsplit.compile(model, inputs, kwargs, dynamic_shapes=dynamic_shapes, **settings | extra)
@@ -87,21 +95,29 @@ def _compile(args: argparse.Namespace) -> int:
         compiled = _compiled(args, source)
     compiled.save(args.output, engine_weights=not args.no_engine_weights)
     stats, size = compiled.stats, sum(map(len, compiled.engines.values()))
-    phases = ", ".join(f"{key.removesuffix('_seconds')} {s:.1f} s" for key, s in stats.items() if "_seconds" in key)
+    phases = ", ".join(
+        f"{key.removesuffix('_seconds')} {s:.1f} s" for key, s in stats.items() if "_seconds" in key
+    )
     print(headline(compiled.plan))
-    print(f"Built {stats['built']} engine(s) and took {stats['cached']} from the cache: {size / 1e6:.1f} MB ({phases}).")
+    print(
+        f"Built {stats['built']} engine(s) and took {stats['cached']} from the cache: {size / 1e6:.1f} MB ({phases})."
+    )
     print(f"Saved to {args.output}")
     return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
     if args.folder and (unused := flags.settings_from(args)):
-        raise trtsplit.SettingsError(f"{args.folder} is compiled already, so {', '.join(unused)} can't apply to it.")
+        raise trtsplit.SettingsError(
+            f"{args.folder} is compiled already, so {', '.join(unused)} can't apply to it."
+        )
     with _source(args, args.model, tensorrt=not args.folder) as source:
         if args.folder:
             compiled = trtsplit.load(args.folder, fallback_backend=args.fallback_backend)
         else:
             compiled = _compiled(args, source, fallback_backend=args.fallback_backend)
-        result = trtsplit.verify(compiled, source.model, source.args, source.kwargs, rtol=args.rtol, atol=args.atol)
+        result = trtsplit.verify(
+            compiled, source.model, source.args, source.kwargs, rtol=args.rtol, atol=args.atol
+        )
     print(result)
     return 0 if result else CHECK_FAILED

@@ -7,7 +7,6 @@ import ast
 import re
 from typing import Any, NamedTuple
 
-
 # Exit codes, beside 0 for success and argparse's 2 for a malformed command.
 ERROR, CHECK_FAILED = 1, 3
 
@@ -68,10 +67,16 @@ _PLACEMENT: dict[str, tuple[dict[str, Any], str]] = {
     "use_fast_partitioner": (_SWITCH, "the linear walk (default), or else the global partitioner"),
     "min_block_size": ({"type": int, "metavar": "N"}, "the fewest computing ops in an engine (default 5)"),
     "torch_executed_ops": (_LIST | {"metavar": "OP,..."}, "ops to keep in PyTorch, like aten.gelu"),
-    "torch_executed_modules": (_LIST | {"metavar": "NAME,..."}, "class names or path globs to keep in PyTorch"),
+    "torch_executed_modules": (
+        _LIST | {"metavar": "NAME,..."},
+        "class names or path globs to keep in PyTorch",
+    ),
     "keep_whole_modules": (_LIST | {"metavar": "NAME,..."}, "modules that must each stay in one segment"),
     "max_engines": ({"type": int, "metavar": "N"}, "keep only the N engines with the most compute"),
-    "max_engine_bytes": ({"type": byte_count, "metavar": "SIZE"}, "cut engines whose weights pass SIZE, like 2GB"),
+    "max_engine_bytes": (
+        {"type": byte_count, "metavar": "SIZE"},
+        "cut engines whose weights pass SIZE, like 2GB",
+    ),
     "require_full_compilation": (_SWITCH, "fail unless every op runs in TensorRT"),
     "truncate_double": (_SWITCH, "run float64 as float32 in engines"),
     "heal": (_SWITCH, "rewrite unsupported ops into supported ones (default)"),
@@ -80,10 +85,16 @@ _PLACEMENT: dict[str, tuple[dict[str, Any], str]] = {
     "plan": ({"metavar": "FILE"}, "apply a stored Plan instead of placing anew"),
 }
 _BUILD: dict[str, tuple[dict[str, Any], str]] = {
-    "cache_dir": ({"metavar": "DIR"}, "the engine cache (default: $XDG_CACHE_HOME/trtsplit or ~/.cache/trtsplit)"),
+    "cache_dir": (
+        {"metavar": "DIR"},
+        "the engine cache (default: $XDG_CACHE_HOME/trtsplit or ~/.cache/trtsplit)",
+    ),
     "engine_cache_size": ({"type": byte_count, "metavar": "SIZE"}, "the cache's size limit (default 5GiB)"),
     "build_workers": ({"type": int, "metavar": "N"}, "how many engines to build at once"),
-    "target_compute_capabilities": (_LIST | {"metavar": "CC,..."}, "GPUs to build for with TensorRT-RTX, like 7.5,8.9"),
+    "target_compute_capabilities": (
+        _LIST | {"metavar": "CC,..."},
+        "GPUs to build for with TensorRT-RTX, like 7.5,8.9",
+    ),
 }
 
 
@@ -97,7 +108,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     each: dict[str, Any] = {"action": "append", "default": []}
     group.add_argument(
-        "--input", type=_input, metavar="[NAME=]SHAPE[:DTYPE]", help="an example input, like 1x3x224x224", **each
+        "--input",
+        type=_input,
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="an example input, like 1x3x224x224",
+        **each,
     )
     group.add_argument(
         "--dynamic",
@@ -108,7 +123,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--random-weights", action="store_true", help="don't download a hub model's weights")
     group.add_argument(
-        "--import", dest="imports", metavar="MODULE", help="a module or file.py with custom ops or converters", **each
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        help="a module or file.py with custom ops or converters",
+        **each,
     )
     group = parser.add_argument_group("placement")
     _add(group, _PLACEMENT)
@@ -125,5 +144,7 @@ def add_build_flags(parser: argparse.ArgumentParser) -> None:
 
 def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given; the rest keep their defaults."""
-    given = {name: value for name in (*_PLACEMENT, *_BUILD) if (value := getattr(args, name, None)) is not None}
+    given = {
+        name: value for name in (*_PLACEMENT, *_BUILD) if (value := getattr(args, name, None)) is not None
+    }
     return dict(args.set) | given

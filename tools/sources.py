@@ -53,7 +53,9 @@ def load_source(
         elif place and name.replace(".", "_").isidentifier():
             source = _from_function(place, name)
         else:
-            hint = f" Name the function that returns the model: {text}:FUNCTION." if text.endswith(".py") else ""
+            hint = (
+                f" Name the function that returns the model: {text}:FUNCTION." if text.endswith(".py") else ""
+            )
             raise ModelError(f"Can't tell what {text!r} is. MODEL is {_FORMS}.{hint}")
         if isinstance(source.model, ExportedProgram):
             if dynamic:
@@ -62,7 +64,9 @@ def load_source(
             source = source._replace(args=example[0], kwargs=example[1])
         if inputs:
             made = [(flag.name, _example(flag)) for flag in inputs]
-            source = source._replace(args=tuple(t for n, t in made if not n), kwargs={n: t for n, t in made if n})
+            source = source._replace(
+                args=tuple(t for n, t in made if not n), kwargs={n: t for n, t in made if n}
+            )
     if source.args is None and not source.kwargs and not isinstance(source.model, ExportedProgram):
         raise ModelError(f"{text} gives no example inputs. Return {_RETURNS}, or pass --input.")
     return source._replace(dynamic_shapes=_dynamic_shapes(source, dynamic)) if dynamic else source
@@ -73,7 +77,9 @@ def _from_archive(path: Path) -> ExportedProgram:
         raise ModelError(f"{path} doesn't exist.")
     fix = "Write it with torch.export.save, and import the modules of its custom ops with --import."
     if not zipfile.is_zipfile(path):
-        raise ModelError(f"{path} is not a .pt2 archive, or is truncated. Write it again with torch.export.save.")
+        raise ModelError(
+            f"{path} is not a .pt2 archive, or is truncated. Write it again with torch.export.save."
+        )
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)  # torch logs a trace before it raises
     try:
@@ -101,7 +107,11 @@ def import_module(place: str) -> Any:
         known = sys.modules.get(path.stem)
         if known is not None and Path(getattr(known, "__file__", None) or "").resolve() == path.resolve():
             return known
-        name = path.stem if known is None and "." not in path.stem else f"_trtsplit_{path.stem.replace('.', '_')}"
+        name = (
+            path.stem
+            if known is None and "." not in path.stem
+            else f"_trtsplit_{path.stem.replace('.', '_')}"
+        )
         spec: Any = importlib.util.spec_from_file_location(name, path.resolve())
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -161,7 +171,11 @@ def _transformers(library: Any, name: str, pretrained: bool) -> nn.Module:
     return kind(config) if kind else library.AutoModel.from_config(config)
 
 
-_HUBS = {"torchvision": ("torchvision", _torchvision), "timm": ("timm", _timm), "hf": ("transformers", _transformers)}
+_HUBS = {
+    "torchvision": ("torchvision", _torchvision),
+    "timm": ("timm", _timm),
+    "hf": ("transformers", _transformers),
+}
 
 
 def _from_hub(hub: str, name: str, pretrained: bool) -> nn.Module:
@@ -169,20 +183,26 @@ def _from_hub(hub: str, name: str, pretrained: bool) -> nn.Module:
     try:
         library = importlib.import_module(package)
     except ImportError as error:
-        raise MissingExtraError(f'{hub}: models need {package}. Run pip install ".[models]" in the checkout.') from error
+        raise MissingExtraError(
+            f'{hub}: models need {package}. Run pip install ".[models]" in the checkout.'
+        ) from error
     try:
         return make(library, name, pretrained).eval()
     except ModelError:
         raise
     except Exception as error:
-        fix = "Check the name and the network" + (", or pass --random-weights." if pretrained and hub != "hf" else ".")
+        fix = "Check the name and the network" + (
+            ", or pass --random-weights." if pretrained and hub != "hf" else "."
+        )
         raise ModelError(f"Can't load {hub}:{name} ({summary(error)}). {fix}") from error
 
 
 def _example(flag: InputFlag) -> torch.Tensor:
     """Normal floats; ones for masks; small ids for other integers."""
     is_mask = "mask" in flag.name
-    name = flag.dtype or ("int64" if flag.name.endswith("_ids") or flag.name == "attention_mask" else "float32")
+    name = flag.dtype or (
+        "int64" if flag.name.endswith("_ids") or flag.name == "attention_mask" else "float32"
+    )
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise SettingsError(f"--input: {name!r} is not a dtype. Try float32, float16, int64 or bool.")
@@ -204,7 +224,9 @@ def _dynamic_shapes(source: Source, flags: Sequence[DynamicFlag]) -> Any:
     for name, dim, least, most in flags:
         targets = [key for key, t in tensors.items() if name in ("", key) and dim < t.ndim]
         if not targets:
-            raise SettingsError(f"--dynamic: no input {name} has a dimension {dim}. The inputs are {', '.join(tensors)}.")
+            raise SettingsError(
+                f"--dynamic: no input {name} has a dimension {dim}. The inputs are {', '.join(tensors)}."
+            )
         for key in targets:
             size = tensors[key].shape[dim]
             if not max(least, 2) <= size <= most:

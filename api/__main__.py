@@ -1,0 +1,5 @@
+"""``python -m trtsplit``."""
+
+from trtsplit.tools.cli import main
+
+raise SystemExit(main())

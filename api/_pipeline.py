@@ -1,0 +1,263 @@
+"""``compile``: export, lower, place, build."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
+
+from trtsplit.converters import host
+from trtsplit.converters.cache import EngineCache
+from trtsplit.partitioners import torch_private as private
+from trtsplit.partitioners.errors import BuildError, FullCompilationError, ModelError, SettingsError, summary
+from trtsplit.partitioners.options import Options
+from trtsplit.partitioners.origins import find_origins
+from trtsplit.partitioners.plan import Plan
+from trtsplit.partitioners.split import Split, paused_gc
+
+from ._calling import Signature
+from ._compiled import CompiledModel, Parts
+from ._settings import PLACEMENT, STEPS, Steps, take_plan, take_steps
+
+if TYPE_CHECKING:
+    from trtsplit.converters.builder import Builder
+    from trtsplit.converters.settings import BuildSettings
+
+log = logging.getLogger("trtsplit")
+
+_FATAL = "fatal:"
+
+
+def compile(
+    model: nn.Module | ExportedProgram,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **settings: Any,
+) -> CompiledModel:
+    """Cut ``model`` into segments and build a TensorRT engine for each that TensorRT takes.
+
+    ``args``, ``kwargs`` and ``dynamic_shapes`` are as for ``torch.export.export``; an ExportedProgram
+    needs none of them. ``model`` isn't changed. The settings are listed in docs/settings.md.
+    """
+    with host.session():
+        from trtsplit.converters.builder import Builder
+        from trtsplit.converters.settings import build_settings
+
+        plan, options = take_plan(settings)
+        steps = take_steps(settings)
+        build = build_settings(settings, [*PLACEMENT, *STEPS, "plan"])
+        if options.require_full_compilation and build.trt.fallback_data_dependent_ops:
+            raise SettingsError("fallback_data_dependent_ops=True contradicts require_full_compilation=True.")
+        cache = None if steps.cache_dir is None else EngineCache(steps.cache_dir, steps.engine_cache_size)
+        builder = Builder(build, cache, steps.build_workers, steps.progress)
+        job = Job(options, steps, build, builder, plan, getattr(model, "_trtsplit_ranks", None))
+        with job.together(), job.timed("export", "Exporting"):
+            job.program = export(model, args, kwargs, dynamic_shapes)
+        return CompiledModel(job.run(), steps.fallback_backend, job.run)
+
+
+def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise SettingsError(
+                "An ExportedProgram's shapes are fixed: give dynamic_shapes to torch.export.export."
+            )
+        return model
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
+    if args is None and not kwargs:
+        raise ModelError("An nn.Module needs example inputs: trtsplit.compile(model, (x,)).")
+    try:
+        with paused_gc():
+            return torch.export.export(
+                model, as_args(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
+            )
+    except Exception as error:
+        hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
+        if "data-dependent" in str(error):
+            hint = "It branches on a tensor's value: use torch.cond or torch.where there."
+        elif "Constraints violated" in str(error):
+            hint = " ".join(str(error).split("\n", 1)[-1].split())[:600]
+        raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
+
+
+def as_args(args: Any) -> tuple[Any, ...]:
+    return () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+@dataclass
+class Job:
+    """One model's compile. Running it again builds only the engines whose weights have changed."""
+
+    options: Options
+    steps: Steps
+    settings: BuildSettings
+    builder: Builder
+    plan: Plan | None
+    #: Set for a model from ``trtsplit.distributed.expand``: how its ranks talk to each other.
+    ranks: Any
+    program: ExportedProgram = field(init=False)
+    seconds: dict[str, float] = field(default_factory=dict)
+    state: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def timed(self, phase: str, message: str = "") -> Iterator[None]:
+        if message:
+            log.info("%s ...", message)
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Tell the other ranks of an error here; they are about to wait in ``share``."""
+        try:
+            yield
+        except _PeerFailed:
+            raise
+        except Exception as error:
+            if self.ranks is not None:
+                with contextlib.suppress(Exception):
+                    self.ranks.share([_FATAL + json.dumps(summary(error))])
+            raise
+
+    def share(self, items: list[str]) -> list[str]:
+        try:
+            items = self.ranks.share(items)
+        except Exception as error:
+            raise _PeerFailed(str(error)) from error
+        for item in items:
+            if item.startswith(_FATAL):
+                raise _PeerFailed(
+                    f"The compile failed on another rank: {json.loads(item.removeprefix(_FATAL))}"
+                )
+        return items
+
+    def run(self) -> Parts:
+        from trtsplit.converters import internals, keys, lowering, runtime
+        from trtsplit.converters.planner import warn_recovered
+
+        builder, trt = self.builder, self.settings.trt
+        builder.built = builder.cached = 0
+        weights = {
+            name: t
+            for name, t in {**self.program.constants, **self.program.state_dict}.items()
+            if torch.is_tensor(t)
+        }
+        with host.session(), internals.registry_settings(trt), torch.no_grad(), self.together():
+            empty = next((name for name, tensor in weights.items() if tensor.is_meta), None)
+            if empty and not self.steps.dryrun:
+                raise ModelError(
+                    f"The weight {empty} is on the meta device. Load the weights, or use dryrun=True."
+                )
+            device = torch.device("cuda", trt.device.gpu_id) if host.has_gpu() and not empty else None
+            with self.timed("lower", "Lowering"), paused_gc():
+                skip = (
+                    [entry.subject for entry in self.plan.recovered if entry.stage == "lowering"]
+                    if self.plan
+                    else []
+                )
+                lowered = lowering.lower(on_device(self.program, device), trt, self.options, skip)
+                self._own_state(lowered.gm)
+            if lowered.skipped and self.strict:
+                kind = FullCompilationError if self.options.require_full_compilation else BuildError
+                first = lowered.skipped[0]
+                raise kind(
+                    f"{self.strict} rules out recovery, and the lowering pass {first.subject} failed: {first.error}"
+                )
+            split, plan = self._place(lowered, convert=not empty)
+        if self.ranks is not None:
+            self.ranks.agree(plan.layout_digest)
+        split.warn()
+        warn_recovered(plan.recovered)
+        signature = Signature.of(split.module)
+        signature.warn_unbounded()
+        origins = find_origins(self.program, lowered.gm)
+        for entry in plan.healed:
+            if entry.node in origins and entry.nodes:
+                origins[entry.nodes[-1]] = origins[entry.node]
+        seconds, self.seconds = self.seconds, {}
+        return Parts(
+            plan=plan,
+            split=split.module,
+            engines=dict(builder.engines),
+            signature=signature,
+            device=device,
+            weights={name: self.state.get(name, tensor) for name, tensor in weights.items()},
+            state=frozenset(self.state),
+            origins={name: origins[name] for s in plan.segments for name in s.outputs if name in origins},
+            versions=keys.versions(),
+            platform=host.platform_name(),
+            targets=tuple(f"{major}.{minor}" for major, minor in self.settings.targets),
+            runtime_flags=tuple(name for name in runtime.RUNTIME_SETTINGS if getattr(trt, name)),
+            stats={"built": builder.built, "cached": builder.cached}
+            | {f"{k}_seconds": v for k, v in seconds.items()},
+        )
+
+    @property
+    def strict(self) -> str:
+        """The setting, if any, that makes a failure an error."""
+        if self.options.require_full_compilation:
+            return "require_full_compilation"
+        return "pass_through_build_failures" if self.steps.pass_through_build_failures else ""
+
+    def _own_state(self, gm: fx.GraphModule) -> None:
+        """Give the compiled model its own copy of each buffer that it writes."""
+        from trtsplit.converters.shielding import effectful
+
+        for targets in effectful(gm).values():
+            for path in (str(target.target) for target in targets if target.op == "get_attr"):
+                if path not in self.state:
+                    self.state[path] = private.fetch(gm, path).detach().clone()
+                private.attach(gm, path, self.state[path], replace=True)
+
+    def _place(self, lowered: Any, convert: bool) -> tuple[Split, Plan]:
+        from trtsplit.converters.builder import try_converting
+        from trtsplit.converters.planner import Planner, engine_segments, refusal
+
+        def attempt(segments: Mapping[str, fx.GraphModule]) -> list[Any]:
+            if self.steps.dryrun:
+                with self.timed("build", "Trying the converters"):
+                    return try_converting(segments, self.settings, as_stock=False) if convert else []
+            with self.timed("build", f"Building {len(segments)} engine(s)"):
+                return self.builder.build(segments)
+
+        planner = Planner(lowered.gm, self.options, self.settings, self.steps.heal, inline=False)
+        with self.timed("partition", "Partitioning"):
+            if self.plan is None:
+                folder = None if self.steps.failure_dir is None else Path(self.steps.failure_dir)
+                split = planner.settle(attempt, self.strict, folder, self.share if self.ranks else None)
+                plan = planner.plan(split, lowered.skipped)
+            else:
+                split, plan = planner.replay(self.plan), self.plan
+                if faults := attempt(engine_segments(split)):
+                    raise refusal("A stored plan", faults)
+                if self.ranks is not None:
+                    self.share([])
+        self.seconds["partition"] -= self.seconds["build"]
+        return split, plan
+
+
+class _PeerFailed(BuildError):
+    """The other ranks know already, or can't be reached."""
+
+
+def on_device(program: ExportedProgram, device: torch.device | None) -> ExportedProgram:
+    """With a GPU, a model that was exported on the CPU moves there: engines run nowhere else."""
+    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    if device is None or any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs):
+        return program
+    from torch.export.passes import move_to_device_pass
+
+    return move_to_device_pass(private.copy_program(program), device)
