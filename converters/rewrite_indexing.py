@@ -114,6 +114,11 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Any:
     return kept[0] if len(kept) == 1 else torch.cat(kept, dim)
 
 
+def scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """``scatter`` of a number, as that of a tensor. The converter makes the number a float64 and throws."""
+    return x.scatter(dim, index, x.new_full(index.shape, value))
+
+
 def write_slice(x: Tensor, src: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
     """``slice_scatter`` as a concatenation. Its converter throws on a dynamic bound."""
     if not statically_known_true(step == 1):

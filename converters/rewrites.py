@@ -147,6 +147,7 @@ def _table() -> dict[Any, tuple[str, Callable[..., Any]]]:
         aten.gather.default: ("gather", indexing.gather),
         aten.cat.default: ("cat", indexing.concatenate),
         aten.slice_scatter.default: ("write_slice", indexing.write_slice),
+        aten.scatter.value: ("scatter_value", indexing.scatter_value),
         aten.scatter_add.default: ("scatter", indexing.scatter_reduce),
         aten.scatter_reduce.two: ("scatter", indexing.scatter_reduce),
         aten.index_put.default: ("scatter", indexing.accumulate),

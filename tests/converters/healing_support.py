@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trtsplit.converters.decompositions import corrected
 from trtsplit.converters.healing import Healer, apply
-from trtsplit.converters.host import is_installed, session
+from trtsplit.converters.host import has_gpu, is_installed, session
 from trtsplit.converters.rewrite_tracing import annotate
 
 aten = torch.ops.aten
@@ -158,6 +158,12 @@ def build(gm):
     for i, result in enumerate(results):
         for built, size in zip(network.get_output(i).shape, result.shape, strict=True):
             assert built == -1 or built == size
-    engine = interpreter.builder.build_serialized_network(network, interpreter._populate_trt_builder_config())
+    config = interpreter._populate_trt_builder_config()
+    if not has_gpu():
+        from trtsplit.converters.internals import trt
+
+        config.num_compute_capabilities = 1  # in place of "this host's"
+        config.set_compute_capability(trt.ComputeCapability.SM86, 0)
+    engine = interpreter.builder.build_serialized_network(network, config)
     assert engine is not None
     assert engine.nbytes > 0

@@ -106,6 +106,14 @@ def test_writing_a_slice_with_a_dynamic_bound():
     build(healed)
 
 
+@pytest.mark.parametrize("dtype", [*NUMBERS, torch.bool])
+def test_scattering_a_number(dtype):
+    x, index = numbers(dtype, 4, 5), torch.randint(4, (3, 2))
+    for dim, value in [(0, 1), (-1, -math.inf if dtype.is_floating_point else 0)]:
+        healed = check(aten.scatter.value, x, dim, index, value)
+    build(healed)
+
+
 @pytest.mark.parametrize("dtype", NUMBERS)
 def test_scatter_add(dtype):
     x, src = numbers(dtype, 4, 5), numbers(dtype, 6, 7)
