@@ -58,6 +58,18 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def quiet(level: int) -> Iterator[None]:
+    """Drop log messages up to ``level``, unless trtsplit's debug log is on."""
+    before = logging.root.manager.disable
+    if not logging.getLogger("trtsplit").isEnabledFor(logging.DEBUG):
+        logging.disable(max(level, before))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
 def session() -> Iterator[Any]:
     """Gives the module ``torch_tensorrt``, usable on this host until the outermost session ends."""
     global _sessions
@@ -102,15 +114,12 @@ def _import() -> Any:
         return module
     if not is_installed():
         raise MissingExtraError(f"This needs Torch-TensorRT, which isn't installed. Run {_INSTALL}.")
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it warns of optional packages that most models don't need
     try:
-        return importlib.import_module("torch_tensorrt")
+        with quiet(logging.WARNING):  # it warns of optional packages that most models don't need
+            return importlib.import_module("torch_tensorrt")
     except ImportError as error:
         raise MissingExtraError(
             f"Torch-TensorRT can't be imported ({summary(error)}). Run {_INSTALL}."
         ) from error
     except Exception as error:
         raise BuildError(f"Torch-TensorRT can't be imported ({summary(error)}).") from error
-    finally:
-        logging.disable(level)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from trtsplit.partitioners.options import Options
 from trtsplit.partitioners.plan import Recovered
 from trtsplit.partitioners.traits import TraitsCache, traits_of
 
-from . import internals, shielding
+from . import host, internals, shielding
 from .decompositions import corrected
 from .shielding import is_complex
 
@@ -57,6 +58,7 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
     except Exception as error:
         note("pre_export_lowering", error)
         prepared = private.copy_program(program)
+    shielding.anchor_draws(prepared.graph_module)
     try:
         source = private.unlifted(prepared.run_decompositions(decomposition_table(settings, options)))
     except Exception as error:
@@ -75,7 +77,8 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
             gm = shielding.shielded(gm, lambda gm: _run(gm, passes, settings), _forced(gm, options))  # noqa: B023
             break
         except _PassFailed as failure:
-            note(_name(failure.culprit), failure.__cause__ or failure)
+            if failure.__cause__ is not None:
+                note(_name(failure.culprit), failure.__cause__)
             passes = [p for p in passes if p is not failure.culprit]
     shielding.fresh_outputs(gm, {str(node.target) for node in source.graph.find_nodes(op="get_attr")})
     private.copy_calling_convention(source.graph, gm.graph)
@@ -92,6 +95,8 @@ class _QuietGraph(fx.Graph):
 
 
 class _PassFailed(Exception):
+    """The pass threw (see ``__cause__``), or did no good."""
+
     def __init__(self, culprit: Any) -> None:
         self.culprit = culprit
 
@@ -107,7 +112,8 @@ def _run(gm: fx.GraphModule, passes: list[Any], settings: Any) -> fx.GraphModule
             before = gm
             retraces = lowering_pass is internals.COMPLEX_PASS and any(map(is_complex, gm.graph.nodes))
             expected = _output_types(gm) if retraces else None
-            gm = lowering_pass(gm, settings)
+            with host.quiet(logging.ERROR) if retraces else contextlib.nullcontext():
+                gm = lowering_pass(gm, settings)
             if not isinstance(gm, fx.GraphModule):
                 raise TypeError(f"it returned {type(gm).__name__}, not a GraphModule")
             if retraces:
@@ -115,6 +121,8 @@ def _run(gm: fx.GraphModule, passes: list[Any], settings: Any) -> fx.GraphModule
                 _check_outputs(gm, expected)
         except Exception as error:
             raise _PassFailed(lowering_pass) from error
+        if retraces and any(map(is_complex, gm.graph.nodes)):
+            raise _PassFailed(lowering_pass)  # an FFT, say: the graph breaks anyway, and is plainer as it was
     if mode is not None:
         try:
             updater.incremental_update(mode)

@@ -150,7 +150,7 @@ class Planner:
             )
             for name, fault in self._faults.items()
         }
-        return Reading(gm, TensorRTSupport(self.settings.trt, gm.graph, failed), self.options)
+        return Reading(gm, TensorRTSupport(self.settings.trt, gm.graph, failed, self.heal), self.options)
 
     def _find_healer(self) -> Healer:
         if self._healer is None:
@@ -162,7 +162,7 @@ class Planner:
 
     def _accepts(self, node: fx.Node) -> bool:
         """Whether an engine would take a node of a replacement."""
-        support, traits = TensorRTSupport(self.settings.trt), traits_of(node.target)
+        support, traits = TensorRTSupport(self.settings.trt, healing=True), traits_of(node.target)
         forced = self.options.torch_executed_ops
         if traits.name in forced or traits.packet in forced or (traits.random and draws(node, traits)):
             return False

@@ -124,6 +124,18 @@ def shielded(
     return gm
 
 
+def anchor_draws(gm: fx.GraphModule) -> None:
+    """Give each random draw a reader, since decomposition drops unread ones and so shifts later draws.
+
+    The reader is an empty check, which the lowering passes remove again.
+    """
+    for node in effectful(gm):
+        if isinstance(node.meta.get("val"), torch.Tensor) and traits_of(node.target).random:
+            with gm.graph.inserting_after(node):
+                check = gm.graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (node,))
+            check.meta.update(node.meta, val=None)
+
+
 def fresh_outputs(gm: fx.GraphModule, weights: Collection[str]) -> None:
     """Copy each output that folding made a constant, so that a caller may write to it."""
     output = gm.graph.output_node()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtsplit.partitioners import torch_private as private
 from trtsplit.partitioners.errors import summary
@@ -15,7 +14,7 @@ from trtsplit.partitioners.reader import Support
 from trtsplit.partitioners.table import Cause
 from trtsplit.partitioners.traits import traits_of
 
-from . import internals
+from . import faults, internals
 
 aten = torch.ops.aten
 
@@ -27,32 +26,6 @@ _DTYPES = frozenset(
 )
 # TensorRT holds these, but only casts, moves and dequantizes them.
 _STORAGE_DTYPES = frozenset((torch.int8, torch.float8_e4m3fn, torch.float4_e2m1fn_x2))
-
-
-def _sorts_vector(node: fx.Node) -> str | None:
-    value = node.all_input_nodes[0].meta.get("val")
-    return "TensorRT can't sort a tensor of rank below 2" if value is not None and value.ndim < 2 else None
-
-
-def _misaligns_causal_mask(node: fx.Node) -> str | None:
-    causal = node.args[5] if len(node.args) > 5 else node.kwargs.get("is_causal", False)
-    query, key = (arg.meta.get("val") if isinstance(arg, fx.Node) else None for arg in node.args[:2])
-    if (
-        causal
-        and query is not None
-        and key is not None
-        and not statically_known_true(query.size(-2) == key.size(-2))
-    ):
-        return "its converter aligns the causal mask differently when query and key lengths differ"
-    return None
-
-
-#: Calls that a built-in converter accepts but gets wrong.
-_KNOWN_FAULTS: dict[Any, Callable[[fx.Node], str | None]] = {
-    aten.sort.default: _sorts_vector,
-    aten.topk.default: _sorts_vector,
-    aten.scaled_dot_product_attention.default: _misaligns_causal_mask,
-}
 
 
 def is_built_in(converter: Any) -> bool:
@@ -68,9 +41,13 @@ class TensorRTSupport(Support):
     """
 
     def __init__(
-        self, settings: Any, graph: fx.Graph | None = None, failed: Mapping[str, Cause] | None = None
+        self,
+        settings: Any,
+        graph: fx.Graph | None = None,
+        failed: Mapping[str, Cause] | None = None,
+        healing: bool = False,
     ) -> None:
-        self._settings, self._failed = settings, failed or {}
+        self._settings, self._failed, self._healing = settings, failed or {}, healing
         self._dtypes = _DTYPES | ({torch.float64} if settings.truncate_double else set())
         self._max_rank = internals.trt.Dims.MAX_DIMS
         self._known: dict[int, tuple[Any, list[Any], Any]] = {}
@@ -117,7 +94,8 @@ class TensorRTSupport(Support):
         known = self._known.get(id(node.target))
         if known is None:
             converters = internals.converters_for(node.target) if node.op != "call_module" else []
-            fault = _KNOWN_FAULTS.get(node.target) if converters and is_built_in(converters[0]) else None
+            built_in = converters and is_built_in(converters[0])
+            fault = faults.check_for(node.target, self._healing) if built_in else None
             known = self._known[id(node.target)] = (node.target, converters, fault)
         _, converters, fault = known
         if not converters:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
+from trtsplit.converters.host import quiet
 from trtsplit.partitioners.errors import MissingExtraError, ModelError, SettingsError, summary
 
 from .flags import DynamicFlag, InputFlag
@@ -80,17 +81,14 @@ def _from_archive(path: Path) -> ExportedProgram:
         raise ModelError(
             f"{path} is not a .pt2 archive, or is truncated. Write it again with torch.export.save."
         )
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # torch logs a trace before it raises
     try:
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():  # torch's own reader skips the checksums
                 raise zipfile.BadZipFile(f"{damaged} is corrupt")
-        return torch.export.load(path)
+        with quiet(logging.WARNING):  # torch logs a trace before it raises
+            return torch.export.load(path)
     except Exception as error:
         raise ModelError(f"Can't read {path} ({summary(error.__context__ or error)}). {fix}") from error
-    finally:
-        logging.disable(level)
 
 
 def import_module(place: str) -> Any:
