@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import psutil
@@ -39,19 +40,30 @@ Row = tuple[str, str, str, str, str]  # what, ours, baseline, its figure, the co
 
 
 def timed(function: Callable[[], Any], repeats: int, together: bool = False) -> tuple[float, Any]:
-    """The best time in seconds and the last result. ``together`` runs from barrier to barrier."""
+    """The best time in seconds and the last result.
+
+    ``together`` times both ranks by the wall clock, from barrier to barrier. Work on one rank is timed
+    by its CPU time, which other load on the host changes less.
+    """
+    clock = time.perf_counter if together else time.process_time
     best, result = float("inf"), None
     for _ in range(repeats):
         result = None
         gc.collect()
         if together:
             dist.barrier()
-        start = time.perf_counter()
+        start = clock()
         result = function()
         if together:
             dist.barrier()
-        best = min(best, time.perf_counter() - start)
+        best = min(best, clock() - start)
     return best, result
+
+
+def race(*functions: Callable[[], Any], rounds: int, together: bool = False) -> list[float]:
+    """Best times, taking turns so that all meet the same load."""
+    times = [[timed(function, 1, together)[0] for function in functions] for _ in range(rounds)]
+    return [min(column) for column in zip(*times)]
 
 
 def ms(seconds: float) -> str:
@@ -92,14 +104,12 @@ def expansion(mesh: Any) -> Iterator[Row]:
 def stack(mesh: Any) -> Iterator[Row]:
     if dist.get_rank():
         return
-    times = {}
-    for count in 400, 4000:
-        model = Then(lambda x: torch.stack(x.unbind(0)))
-        program = torch.export.export(model, (torch.randn(count, 8),))
-        times[count], part = timed(lambda p=program: expand(p, mesh, {"first": SequenceParallel()}), 7)
-        assert collectives(part.graph) == {"all_gather": 1}  # of the output
-    ratio = f"{times[4000] / times[400]:.1f}x the time"
-    yield "Expand a `stack` of 4,000 sharded inputs", ms(times[4000]), "400 inputs", ms(times[400]), ratio
+    model, plan = Then(lambda x: torch.stack(x.unbind(0))), {"first": SequenceParallel()}
+    programs = [torch.export.export(model, (torch.randn(count, 8),)) for count in (400, 4000)]
+    assert collectives(expand(programs[0], mesh, plan).graph) == {"all_gather": 1}  # of the output
+    few, many = race(*(partial(expand, program, mesh, plan) for program in programs), rounds=9)
+    ratio = f"{many / few:.1f}x the time"
+    yield "Expand a `stack` of 4,000 sharded inputs", ms(many), "400 inputs", ms(few), ratio
 
 
 def layout(mesh: Any) -> Iterator[Row]:
@@ -159,11 +169,6 @@ def weights(mesh: Any) -> Iterator[Row]:
         transport = PGTransport(dist.group.WORLD, timedelta(minutes=1), torch.device("cpu"), into)
         return transport.send_checkpoint([1], state) if sender else transport.recv_checkpoint(0)
 
-    def race(*functions: Callable[[], Any], rounds: int) -> list[float]:
-        """Best times, taking turns so that all meet the same load."""
-        times = [[timed(function, 1, together=True)[0] for function in functions] for _ in range(rounds)]
-        return [min(column) for column in zip(*times)]
-
     def verify() -> None:
         assert all((tensor == i).all() for i, tensor in enumerate(state.values()))
 
@@ -179,6 +184,7 @@ def weights(mesh: Any) -> Iterator[Row]:
         lambda: stock(True),
         lambda: dist.send(flat, 1) if sender else dist.recv(flat, 0),
         rounds=7,
+        together=True,
     )
     what = "1 GB in 3 MB tensors, in place"
     yield faster(what, in_place, "`PGTransport`, allocating", allocating)
@@ -196,7 +202,7 @@ def weights(mesh: Any) -> Iterator[Row]:
     state = make(4000, 64)
     ours()
     verify()
-    packed, separate = race(ours, lambda: stock(True), rounds=15)
+    packed, separate = race(ours, lambda: stock(True), rounds=15, together=True)
     yield faster("4,000 tensors of 256 bytes, in place", packed, "`PGTransport`, in place", separate)
 
 

@@ -26,6 +26,7 @@ from trtsplit.distributed.propagation import Propagator
 from trtsplit.distributed.rules import MEAN, REPLICATE, Call, Operand, UnevenSplitError, argument, fits
 from trtsplit.distributed.styles import check_plan, modules_of, read_plan
 from trtsplit.partitioners.errors import ModelError, SettingsError
+from trtsplit.partitioners.split import paused_gc
 
 aten = torch.ops.aten
 
@@ -38,7 +39,7 @@ _STRIDE_FREE: dict[Any, Any] = {
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
-_NEEDS_STRIDES = {aten.view_as_complex.default, aten.view.dtype}
+_NEEDS_STRIDES = {aten.view_as_complex.default, aten.view.dtype, aten.take_along_dim.default}
 _READS_STORAGE = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
 
 
@@ -68,9 +69,11 @@ def expand(
     device = torch.empty(0, device=mesh.device_type).device
     place = (str(mesh.get_group().group_name), mesh.size(), mesh.get_local_rank())
     source = Source(exported_program, device)
-    walk = _Walk(source, plan, *place)
-    walk.run()
-    lower_collectives(walk.graph, walk.whole, place[0], place[1], layout)
+    with paused_gc():
+        walk = _Walk(source, plan, *place)
+        walk.run()
+        lower_collectives(walk.graph, walk.whole, place[0], place[1], layout)
+        program = GraphModule(walk.attributes, walk.graph)
     if walk.replicated:
         first = next(iter(walk.replicated.values()))
         warnings.warn(
@@ -79,7 +82,6 @@ def expand(
             stacklevel=2,
         )
     walk.digest.update(bytes([bool(layout)]))
-    program = GraphModule(walk.attributes, walk.graph)
     state = RankState(
         source.program, program, walk.weights, walk.replicated, place, device, walk.digest.hexdigest()
     )

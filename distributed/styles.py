@@ -58,6 +58,8 @@ def check_plan(plan: Mapping[str, ParallelStyle]) -> None:
 
 def matches(glob: str, name: str) -> bool:
     """Whether ``glob`` matches ``name`` part by part between the dots, as in parallelize_module."""
+    if not name:  # the model itself
+        return not glob
     return glob.count(".") == name.count(".") and all(map(fnmatchcase, name.split("."), glob.split(".")))
 
 

@@ -73,12 +73,12 @@ def recv_weights(
     try:
         return _receive(link, src, into)
     except LinkError as error:
-        state = (
-            f"The destination is partly written: up to {link.written} tensors changed. Receive it again "
-            "before using it."
-            if link.written
-            else "The destination was not written."
-        )
+        state = "The destination was not written."
+        if link.written:
+            state = (
+                f"The destination {'is' if link.landed else 'may be'} partly written, in up to "
+                f"{link.written} tensors. Receive it again before using it."
+            )
         raise PeerError(f"{_lost(link, src, error)} {state}", link.written > 0) from error
 
 

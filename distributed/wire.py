@@ -23,6 +23,7 @@ from trtsplit.partitioners.errors import ModelError, SettingsError
 
 SMALL_BYTES = 64 << 10  # below this, a copy costs less than a message
 MESSAGE_BYTES = 4 << 20
+MESSAGE_TENSORS = 512  # so that one end unpacks while the other packs
 IN_FLIGHT = 8
 _TAG = 0x7472  # keeps these messages apart from the caller's own on gloo
 _MAGIC = int.from_bytes(b"trtspl\x00\x01", "big")
@@ -56,6 +57,7 @@ class Link:
         on_gpu = backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available()
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.written = 0  # how many tensors of the caller's have been opened to the peer
+        self.landed = False  # whether any data is known to have reached them
         self._pending: deque[tuple[Any, Tensor, Callable[[], Any] | None]] = deque()
 
     # ---- Messages
@@ -73,6 +75,7 @@ class Link:
                 raise LinkError("the transfer was aborted")
         if then:
             then()
+        self.landed = self.written > 0
 
     def _drain(self) -> None:
         while self._pending:
@@ -179,7 +182,7 @@ def _batches(manifest: Manifest, numbers: Sequence[int]) -> Iterator[list[int]]:
         elif size:
             open_lists[dtype].append(number)
             totals[dtype] += size
-            if totals[dtype] >= MESSAGE_BYTES:
+            if totals[dtype] >= MESSAGE_BYTES or len(open_lists[dtype]) == MESSAGE_TENSORS:
                 yield open_lists[dtype]
                 open_lists[dtype], totals[dtype] = [], 0
     yield from filter(None, open_lists.values())

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import sys
 import traceback
 import warnings
 from datetime import timedelta
@@ -15,6 +16,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+# Ranks are forked from one clean process, so the slow imports are paid for once.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "trtsplit.distributed", "transformers.models.llama.modeling_llama"]
+)
 _pools = {}
 
 
@@ -50,12 +57,11 @@ def die():
 
 class Pool:
     def __init__(self, size):
-        context = multiprocessing.get_context("spawn")
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.pipes, self.workers, self.whole = [], [], True
         for rank in range(size):
-            ours, theirs = context.Pipe()
-            worker = context.Process(target=_serve, args=(rank, size, self.store.port, theirs), daemon=True)
+            ours, theirs = CONTEXT.Pipe()
+            worker = CONTEXT.Process(target=_serve, args=(rank, size, self.store.port, theirs), daemon=True)
             worker.start()
             theirs.close()
             self.pipes.append(ours)
@@ -84,11 +90,11 @@ class Pool:
 
 
 def _serve(rank, size, port, pipe):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+    os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     store = dist.TCPStore("127.0.0.1", port)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     while True:
         module, name, parameters = pipe.recv()
         try:

@@ -1,5 +1,6 @@
 import copy
 import inspect
+import io
 
 import pytest
 import torch
@@ -15,10 +16,13 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.export import Dim, export
 
+from benchmarks.models import FirstOutput
 from tests.distributed.models import Block, Then, block_plan, check, collectives, llama, llama_plan
 from tests.distributed.pool import mesh, on_ranks
 from trtsplit.distributed import expand, propagation
 from trtsplit.partitioners.errors import ModelError, SettingsError
+
+BERT = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def assert_same_shards(part, oracle):
@@ -73,7 +77,7 @@ def sequence_parallel_block():
 def pretrained_bert():
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
+    model = AutoModel.from_pretrained(BERT).eval()
     plan = {
         "encoder.layer.*.attention.self.query": ColwiseParallel(),
         "encoder.layer.*.attention.self.key": ColwiseParallel(),
@@ -91,10 +95,11 @@ def pretrained_bert():
 
 
 def test_pretrained_bert_matches_dtensor():
-    from transformers import AutoModel
+    from huggingface_hub import hf_hub_download
 
     try:
-        AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        for file in "config.json", "model.safetensors":
+            hf_hub_download(BERT, file)
     except OSError:
         pytest.skip("the model can't be downloaded")
     pretrained_bert()
@@ -165,6 +170,26 @@ def test_globs_match_between_dots_before_they_match_across():
     for glob, expected in [("*.up", ["0.up.weight"]), ("*up", ["0.up.weight", "1.0.up.weight"])]:
         placements = check(model, (x,), {glob: ColwiseParallel()}).placements
         assert [name for name, p in placements.items() if p.is_shard() and "weight" in name] == expected
+
+
+@on_ranks()
+def test_a_star_matches_children_and_an_empty_glob_the_model():
+    x = torch.randn(2, 6)
+    assert check(nn.Sequential(nn.Linear(6, 4)), (x,), {"*": RowwiseParallel()}).placements[
+        "0.weight"
+    ] == Shard(1)
+    assert check(nn.Linear(6, 4), (x,), {"": ColwiseParallel()}).placements["weight"] == Shard(0)
+
+
+@pytest.mark.slow
+@on_ranks()
+def test_strict_and_reloaded_programs():
+    model, ids, file = FirstOutput(llama(1).model), torch.randint(64, (2, 6)), io.BytesIO()
+    torch.export.save(export(model, (ids,)), file)
+    for program in export(model, (ids,), strict=True), torch.export.load(io.BytesIO(file.getvalue())):
+        part = expand(program, mesh(), llama_plan())
+        torch.testing.assert_close(part(ids), model(ids))
+        assert collectives(part.graph) == {"all_reduce": 2}
 
 
 @on_ranks()

@@ -53,6 +53,7 @@ OPS = {
     "pad": (lambda x: F.pad(x, (1, 1)).cumsum(-1).roll(1, 3).flip(3), "012"),
     "index": (lambda x: x[:, torch.tensor([3, 0])].topk(2).indices, "02"),
     "tril": (lambda x: x.tril(), ""),
+    "take": (lambda x: ramp(384).take_along_dim((x > 0).long()), ""),
     "loss": (lambda x: F.cross_entropy(x.view(48, 8), torch.arange(48) % 7 // 3, ignore_index=0), ""),
     "complex": (lambda x: torch.view_as_complex(x.view(2, 4, 6, 4, 2)) * 1j, "012"),
     "as_strided": (lambda x: x.as_strided((5, 7), (9, 2), 3), ""),
