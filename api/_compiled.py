@@ -45,6 +45,8 @@ class Parts:
     targets: tuple[str, ...]
     runtime_flags: tuple[str, ...]
     stats: dict[str, float]
+    #: For one rank of a sharded model, the fields of its ``Ranks``.
+    ranks: dict[str, Any] | None
     #: False for a folder that left out the PyTorch copy of the engines' weights.
     engine_weights: bool = True
 
@@ -66,6 +68,7 @@ class CompiledModel(nn.Module):
         self.training = False
         self._backend, self._remake = backend, remake
         self._warned = False
+        self._agreed = remake is not None  # ranks that compile together compare their plans then
         self._adopt(parts)
 
     def _adopt(self, parts: Parts) -> None:
@@ -165,6 +168,11 @@ class CompiledModel(nn.Module):
             raise BuildError(
                 "This folder was saved with engine_weights=False, so it needs a GPU, and there is no CUDA here."
             )
+        if parts.ranks is not None and not self._agreed:
+            from trtsplit.distributed.ranks import Ranks
+
+            Ranks(**parts.ranks).agree(parts.plan.layout_digest)
+            self._agreed = True
         return parts
 
     def _link(self) -> fx.GraphModule:

@@ -64,6 +64,7 @@ def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> 
         "out_spec": codec.encode_spec(signature.out_spec),
         "inputs": [codec.encode(list(entry)) for entry in signature.inputs],
         "origins": parts.origins,
+        "ranks": parts.ranks,
         "output_allocators": [
             name for name, engine in parts.engines.items() if engine.requires_output_allocator
         ],
@@ -192,5 +193,6 @@ def _assemble(
         targets=manifest.target_compute_capabilities,
         runtime_flags=tuple(data["runtime_flags"]),
         stats={},
+        ranks=data["ranks"],
         engine_weights=manifest.engine_weights,
     )

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +25,7 @@ from trtsplit.partitioners.split import Split, paused_gc
 
 from ._calling import Signature
 from ._compiled import CompiledModel, Parts
+from ._peers import Peers
 from ._settings import PLACEMENT, STEPS, Steps, take_plan, take_steps
 
 if TYPE_CHECKING:
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
     from trtsplit.converters.settings import BuildSettings
 
 log = logging.getLogger("trtsplit")
-
-_FATAL = "fatal:"
 
 
 def compile(
@@ -50,7 +48,8 @@ def compile(
     ``args``, ``kwargs`` and ``dynamic_shapes`` are as for ``torch.export.export``; an ExportedProgram
     needs none of them. ``model`` isn't changed. The settings are listed in docs/settings.md.
     """
-    with host.session():
+    peers = Peers(model)
+    with peers.sharing_errors(), host.session():
         from trtsplit.converters.builder import Builder
         from trtsplit.converters.settings import build_settings
 
@@ -61,10 +60,10 @@ def compile(
             raise SettingsError("fallback_data_dependent_ops=True contradicts require_full_compilation=True.")
         cache = None if steps.cache_dir is None else EngineCache(steps.cache_dir, steps.engine_cache_size)
         builder = Builder(build, cache, steps.build_workers, steps.progress)
-        job = Job(options, steps, build, builder, plan, getattr(model, "_trtsplit_ranks", None))
-        with job.together(), job.timed("export", "Exporting"):
+        job = Job(options, steps, build, builder, plan, peers)
+        with job.timed("export", "Exporting"):
             job.program = export(model, args, kwargs, dynamic_shapes)
-        return CompiledModel(job.run(), steps.fallback_backend, job.run)
+    return CompiledModel(job.run(), steps.fallback_backend, job.run)
 
 
 def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
@@ -88,7 +87,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         if "data-dependent" in str(error):
             hint = "It branches on a tensor's value: use torch.cond or torch.where there."
         elif "Constraints violated" in str(error):
-            hint = " ".join(str(error).split("\n", 1)[-1].split())[:600]
+            hint = " ".join(str(error).partition("\n")[2].partition("The error above")[0].split())[:600]
         raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
 
 
@@ -105,8 +104,7 @@ class Job:
     settings: BuildSettings
     builder: Builder
     plan: Plan | None
-    #: Set for a model from ``trtsplit.distributed.expand``: how its ranks talk to each other.
-    ranks: Any
+    peers: Peers
     program: ExportedProgram = field(init=False)
     seconds: dict[str, float] = field(default_factory=dict)
     state: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -119,31 +117,6 @@ class Job:
         yield
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Tell the other ranks of an error here; they are about to wait in ``share``."""
-        try:
-            yield
-        except _PeerFailed:
-            raise
-        except Exception as error:
-            if self.ranks is not None:
-                with contextlib.suppress(Exception):
-                    self.ranks.share([_FATAL + json.dumps(summary(error))])
-            raise
-
-    def share(self, items: list[str]) -> list[str]:
-        try:
-            items = self.ranks.share(items)
-        except Exception as error:
-            raise _PeerFailed(str(error)) from error
-        for item in items:
-            if item.startswith(_FATAL):
-                raise _PeerFailed(
-                    f"The compile failed on another rank: {json.loads(item.removeprefix(_FATAL))}"
-                )
-        return items
-
     def run(self) -> Parts:
         from trtsplit.converters import internals, keys, lowering, runtime
         from trtsplit.converters.planner import warn_recovered
@@ -155,7 +128,7 @@ class Job:
             for name, t in {**self.program.constants, **self.program.state_dict}.items()
             if torch.is_tensor(t)
         }
-        with host.session(), internals.registry_settings(trt), torch.no_grad(), self.together():
+        with self.peers.sharing_errors(), host.session(), internals.registry_settings(trt), torch.no_grad():
             empty = next((name for name, tensor in weights.items() if tensor.is_meta), None)
             if empty and not self.steps.dryrun:
                 raise ModelError(
@@ -177,8 +150,7 @@ class Job:
                     f"{self.strict} rules out recovery, and the lowering pass {first.subject} failed: {first.error}"
                 )
             split, plan = self._place(lowered, convert=not empty)
-        if self.ranks is not None:
-            self.ranks.agree(plan.layout_digest)
+        self.peers.agree(plan.layout_digest)
         split.warn()
         warn_recovered(plan.recovered)
         signature = Signature.of(split.module)
@@ -201,6 +173,7 @@ class Job:
             platform=host.platform_name(),
             targets=tuple(f"{major}.{minor}" for major, minor in self.settings.targets),
             runtime_flags=tuple(name for name in runtime.RUNTIME_SETTINGS if getattr(trt, name)),
+            ranks=asdict(self.peers.link) if self.peers.link else None,
             stats={"built": builder.built, "cached": builder.cached}
             | {f"{k}_seconds": v for k, v in seconds.items()},
         )
@@ -237,20 +210,17 @@ class Job:
         with self.timed("partition", "Partitioning"):
             if self.plan is None:
                 folder = None if self.steps.failure_dir is None else Path(self.steps.failure_dir)
-                split = planner.settle(attempt, self.strict, folder, self.share if self.ranks else None)
-                plan = planner.plan(split, lowered.skipped)
+                split = planner.settle(
+                    attempt, self.strict, folder, self.peers.share if self.peers.link else None
+                )
+                plan = replace(planner.plan(split, lowered.skipped), decomposed_ops=lowered.preserved)
             else:
                 split, plan = planner.replay(self.plan), self.plan
                 if faults := attempt(engine_segments(split)):
                     raise refusal("A stored plan", faults)
-                if self.ranks is not None:
-                    self.share([])
+                self.peers.share([])
         self.seconds["partition"] -= self.seconds["build"]
         return split, plan
-
-
-class _PeerFailed(BuildError):
-    """The other ranks know already, or can't be reached."""
 
 
 def on_device(program: ExportedProgram, device: torch.device | None) -> ExportedProgram:

@@ -30,6 +30,8 @@ log = logging.getLogger("trtsplit")
 class Lowered:
     gm: fx.GraphModule
     skipped: list[Recovered]
+    #: The forced ops that would have been decomposed.
+    preserved: tuple[str, ...]
 
 
 def decomposition_table(settings: Any, options: Options) -> dict[Any, Any]:
@@ -40,9 +42,13 @@ def decomposition_table(settings: Any, options: Options) -> dict[Any, Any]:
         settings.use_distributed_mode_trace,
         use_fp32_acc=settings.use_fp32_acc,
     )
-    # An op that may alias can't survive functionalisation; its pieces are matched by their source.
-    kept = {op for op in selectors.overloads_of(options.torch_executed_ops) if not traits_of(op).aliases}
+    kept = _preservable(*options.torch_executed_ops)
     return {op: rule for op, rule in corrected(table).items() if op not in kept}
+
+
+def _preservable(*names: str) -> set[Any]:
+    """An op that may alias can't survive functionalisation; its pieces are matched by their source."""
+    return {op for op in selectors.overloads_of(names) if not traits_of(op).aliases}
 
 
 def lower(program: ExportedProgram, settings: Any, options: Options, skip: Collection[str] = ()) -> Lowered:
@@ -73,6 +79,7 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
         passes = [p for p in passes if p is not internals.COMPLEX_PASS]
     while True:
         gm = private.copy_module(source, _QuietGraph())
+        private.use_flat_calls(gm.graph)  # so that a pass which traces it again keeps the outputs flat
         try:
             gm = shielding.shielded(gm, lambda gm: _run(gm, passes, settings), _forced(gm, options))  # noqa: B023
             break
@@ -82,7 +89,9 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
             passes = [p for p in passes if p is not failure.culprit]
     shielding.fresh_outputs(gm, {str(node.target) for node in source.graph.find_nodes(op="get_attr")})
     private.copy_calling_convention(source.graph, gm.graph)
-    return Lowered(private.copy_module(gm), skipped)
+    table = decomposition_table(settings, Options()) if options.torch_executed_ops else {}
+    preserved = [name for name in options.torch_executed_ops if _preservable(name) & table.keys()]
+    return Lowered(private.copy_module(gm), skipped, tuple(preserved))
 
 
 class _QuietGraph(fx.Graph):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ def _tensorrt_errors() -> Iterator[list[str]]:
             return True
         log.debug("TensorRT: %s", record.getMessage())
         if record.levelno >= logging.ERROR:
-            errors.append(record.getMessage())
+            errors.append(_ERROR_PREFIX.sub("", record.getMessage()))
         return False
 
     with _filters_lock:  # a new list each time, since other threads may be reading the old one
@@ -65,6 +66,7 @@ def _tensorrt_errors() -> Iterator[list[str]]:
             internals.BUILD_LOG.filters = [f for f in internals.BUILD_LOG.filters if f is not divert]
 
 
+_ERROR_PREFIX = re.compile(r"^(\S+: )?Error Code \d+: ")
 _filters_lock = threading.Lock()
 _timing_cache_lock = threading.Lock()
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import fx
@@ -38,6 +38,8 @@ MAX_ROUNDS = 8
 _HEALABLE = frozenset(
     ("no_converter", "converter_refused", "dynamic_shape", "converter_failed", "builder_failed")
 )
+
+_FORCED = frozenset(("forced_op", "forced_module"))
 
 Attempt = Callable[[Mapping[str, fx.GraphModule]], list[Fault]]
 
@@ -140,7 +142,12 @@ class Planner:
 
     def plan(self, split: Split, skipped: list[Recovered] | None = None) -> Plan:
         return replace(
-            split.plan(), healed=tuple(self.healed), recovered=(*(skipped or ()), *self.recovered())
+            split.plan(),
+            healed=tuple(self.healed),
+            recovered=(*(skipped or ()), *self.recovered()),
+            unused_rewrites=tuple(node.name for node in self._rewrites(split.reading, _FORCED))
+            if self.heal
+            else (),
         )
 
     def _read(self, gm: fx.GraphModule) -> Reading:
@@ -170,11 +177,12 @@ class Planner:
         refused = any(support.value(value) for value in found if isinstance(value, torch.Tensor))
         return not refused and support.node(node, traits.name) is None
 
-    def _rewrites(self, reading: Reading) -> dict[fx.Node, Rewrite]:
+    def _rewrites(self, reading: Reading, despite: frozenset[str] = frozenset()) -> dict[fx.Node, Rewrite]:
         rewrites = {}
         for row, causes in sorted(reading.table.causes.items()):
             node = reading.nodes[row]
-            wanted = node.name not in self._unhealable and all(cause.kind in _HEALABLE for cause in causes)
+            kinds = {cause.kind for cause in causes} - despite
+            wanted = kinds and kinds <= _HEALABLE and node.name not in self._unhealable
             if wanted and (rewrite := self._find_healer().rewrite(node)):
                 rewrites[node] = rewrite
         return rewrites
@@ -214,18 +222,19 @@ def refusal(setting: str, faults: list[Fault]) -> Exception:
     return kind(f"{setting} rules out recovery, and {len(faults)} node(s) failed:{lines}")
 
 
-def warn_recovered(recovered: Any) -> None:
-    """One warning for all of a compile's recoveries."""
-    lines = []
+def warn_recovered(recovered: Iterable[Recovered]) -> None:
+    """One warning for all of a compile's recoveries, with a line for each op or pass."""
+    groups = defaultdict(list)
     for entry in recovered:
-        outcome = {"skipped": "skipped", "healed": "rewritten", "pytorch": "left in PyTorch"}[entry.action]
-        what = (
-            f"{len(entry.nodes)} x {entry.subject}" if entry.nodes else f"the lowering pass {entry.subject}"
-        )
-        lines.append(f"\n  {what}, {outcome}: {entry.error[:200]}")
+        groups[entry.subject, entry.action].append(entry)
+    lines = []
+    for (subject, action), entries in groups.items():
+        count = sum(len(entry.nodes) for entry in entries)
+        what = f"{count} x {subject}" if count else f"the lowering pass {subject}"
+        outcome = {"skipped": "skipped", "healed": "rewritten", "pytorch": "left in PyTorch"}[action]
+        lines.append(f"\n  {what}, {outcome}: {entries[0].error[:400]}")
     if lines:
-        more = f"\n  and {len(lines) - 8} more in plan.recovered" if lines[8:] else ""
-        log.warning("The compile recovered from %d failure(s):%s%s", len(lines), "".join(lines[:8]), more)
+        log.warning("The compile recovered from failures (the Plan has each):%s", "".join(lines[:10]))
 
 
 def _spread(split: Split, faults: list[Fault], whole_segments: bool) -> list[Fault]:

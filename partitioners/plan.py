@@ -106,6 +106,10 @@ class Plan:
     together: tuple[Together, ...] = ()
     healed: tuple[Healed, ...] = ()
     recovered: tuple[Recovered, ...] = ()
+    #: Nodes that healing could rewrite but didn't, and forced ops that lowering would otherwise
+    #: decompose. With other settings the graph itself may differ there.
+    unused_rewrites: tuple[str, ...] = ()
+    decomposed_ops: tuple[str, ...] = ()
 
     @cached_property
     def _by_name(self) -> Mapping[str, PlanNode]:
@@ -266,7 +270,8 @@ def _check(plan: Plan) -> None:
                 raise PlanError(f"node {node.name!r} refers to {name!r}, which doesn't come before it.")
         roles[node.name] = node.role
     named = [(s.name, (*s.nodes, *s.inputs, *s.outputs)) for s in plan.segments]
-    for where, names in named + [(h.node, h.nodes) for h in plan.healed]:
+    named += [(h.node, h.nodes) for h in plan.healed] + [("unused_rewrites", plan.unused_rewrites)]
+    for where, names in named:
         for name in names:
             if name not in roles:
                 raise PlanError(f"{where!r} refers to the unknown node {name!r}.")

@@ -189,7 +189,8 @@ def module_stack(node: fx.Node) -> list[tuple[str, str, str]]:
     for call, (path, kind) in (node.meta.get("nn_module_stack") or {}).items():
         if "[" in path:  # as torch.compile writes it
             path = _DYNAMO_STEP.sub(r".\1", _DYNAMO_ROOT.sub("", path)).lstrip(".")
-        stack.append((call, path, _class_name(kind)))
+        if not path.startswith("_empty_nn_module_stack"):  # export's filler, on nodes that it adds itself
+            stack.append((call, path, _class_name(kind)))
     return stack
 
 

@@ -37,8 +37,8 @@ def infer(node: fx.Node, known: list[Any]) -> Any:
     mode = private.fake_mode_of(known)
     if mode is None or not isinstance(node.target, private.OpOverload) or any(v is MISSING for v in known):
         return MISSING
-    if private.schema(node.target).is_mutable:
-        return MISSING
+    if private.schema(node.target).is_mutable:  # such as the copy_ that writes a mutation back
+        return known[0] if node.target.overloadpacket.__name__.endswith("_") else MISSING
     args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(node.all_input_nodes, known)).__getitem__)
     try:
         with mode:
