@@ -1,12 +1,9 @@
-"""Reports on a Plan. They read nothing else."""
+"""Reports on a Plan, as its own methods reach them. They read nothing else, and need no torch."""
 
 from __future__ import annotations
 
-from trtsplit.partitioners.plan import Plan
+from .diagram import to_dot, to_networkx, to_svg
+from .page import to_html, to_notebook
+from .summaries import explain, headline
 
-
-def headline(plan: Plan) -> str:
-    return (
-        f"{len(plan.engines)} engine(s), lower bound {plan.min_engines}; "
-        f"{plan.op_coverage:.0%} of ops in TensorRT; {plan.engine_io_bytes / 1e6:.1f} MB of engine I/O"
-    )
+__all__ = ["explain", "headline", "to_dot", "to_html", "to_networkx", "to_notebook", "to_svg"]
