@@ -24,7 +24,8 @@ from trtsplit.partitioners.errors import ModelError, SettingsError
 SMALL_BYTES = 64 << 10  # below this, a copy costs less than a message
 MESSAGE_BYTES = 4 << 20
 MESSAGE_TENSORS = 512  # so that one end unpacks while the other packs
-IN_FLIGHT = 8
+IN_FLIGHT = 256
+STAGED_IN_FLIGHT = 8  # a message that needs a buffer of its own waits for a shorter queue
 _TAG = 0x7472  # keeps these messages apart from the caller's own on gloo
 _MAGIC = int.from_bytes(b"trtspl\x00\x01", "big")
 
@@ -62,9 +63,16 @@ class Link:
 
     # ---- Messages
 
-    def _post(self, call: Any, data: Tensor, then: Callable[[], Any] | None = None) -> None:
-        if len(self._pending) == IN_FLIGHT:
+    def _make_room(self, limit: int) -> None:
+        while len(self._pending) >= limit:
             self._wait()
+
+    def _buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        self._make_room(STAGED_IN_FLIGHT)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _post(self, call: Any, data: Tensor, then: Callable[[], Any] | None = None) -> None:
+        self._make_room(IN_FLIGHT)
         with _peer_errors():
             self._pending.append((call([data.view(-1).view(torch.uint8)], self.peer, _TAG), data, then))
 
@@ -78,8 +86,7 @@ class Link:
         self.landed = self.written > 0
 
     def _drain(self) -> None:
-        while self._pending:
-            self._wait()
+        self._make_room(1)
 
     def send_text(self, good: bool, text: bytes = b"") -> None:
         self._post(self.group.send, torch.tensor([_MAGIC, good, len(text)], device=self.device))
@@ -118,7 +125,7 @@ class Link:
             members = [tensors[number] for number in batch]
             if len(members) > 1:
                 size = sum(map(Tensor.numel, members))
-                packed = torch.empty(size, dtype=members[0].dtype, device=self.device)
+                packed = self._buffer([size], members[0].dtype)
                 self._post(self.group.recv, packed, partial(self._unpack, packed, members, theirs))
                 continue
             if theirs:
@@ -127,7 +134,7 @@ class Link:
                 if self._is_dense(piece):
                     self._post(self.group.recv, piece)
                 else:
-                    staged = torch.empty(piece.shape, dtype=piece.dtype, device=self.device)
+                    staged = self._buffer(piece.shape, piece.dtype)
                     self._post(self.group.recv, staged, partial(piece.copy_, staged))
         self._drain()
 
@@ -147,9 +154,10 @@ class Link:
     def _dense(self, tensor: Tensor) -> Tensor:
         if self._is_dense(tensor):
             return tensor
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device).copy_(tensor)
+        return self._buffer(tensor.shape, tensor.dtype).copy_(tensor)
 
     def _packed(self, tensors: list[Tensor]) -> Tensor:
+        self._make_room(STAGED_IN_FLIGHT)
         try:
             return private.concatenate_flat(tensors)
         except RuntimeError:  # they are on several devices, or cat doesn't know the dtype
