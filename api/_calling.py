@@ -107,6 +107,7 @@ class Signature:
                         f"Export fixed the input {name} at {constant!r}; compile again for {value!r}."
                     )
                 continue
+            actual: tuple[int, ...] | None
             if dtype is None:
                 actual = (value,) if type(value) is int else None
             else:

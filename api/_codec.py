@@ -21,7 +21,10 @@ from trtsplit.partitioners import torch_private as private
 from trtsplit.partitioners.errors import FolderError
 from trtsplit.partitioners.torch_private import pytree
 
-_OPERATORS = "getitem add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor not_ lshift rshift"
+_OPERATORS = (
+    "getitem add sub mul truediv floordiv mod pow neg pos abs "
+    "eq ne lt le gt ge and_ or_ xor not_ lshift rshift"
+)
 _FUNCTIONS: dict[str, Any] = {
     **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt", "pow", "log2")},
@@ -150,7 +153,7 @@ def decode_graph(data: Any, home: torch.device | None, tensors: dict[str, torch.
             identifier(key, keywords=True)
         kwargs = {key: decode(value, home, nodes) for key, value in kwargs.items()}
         nodes[name] = writer.add(name, op, target, tuple(decode(args, home, nodes)), kwargs)
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for path, entry in data["attributes"].items():
         if "graph" in entry:
             attributes[attribute_path(path)] = decode_graph(entry["graph"], home, tensors)

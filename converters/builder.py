@@ -118,7 +118,8 @@ class Builder:
 
     def _explain(self, segments: Mapping[str, fx.GraphModule], refused: Mapping[str, str]) -> list[Fault]:
         """Bisect each refused segment, unless it holds the like of a node that is already to blame."""
-        faults, blamed = [], set()
+        faults: list[Fault] = []
+        blamed: set[str] = set()
         for name, segment in segments.items():
             if name in refused and blamed.isdisjoint(map(likeness, segment.graph.nodes)):
                 fault = smallest_refusal(segment, self.settings, refused[name])

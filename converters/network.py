@@ -83,7 +83,7 @@ def _static(value: torch.Tensor) -> list[int]:
     return [size if isinstance(size, int) else -1 for size in value.shape]
 
 
-class Network(internals.TRTInterpreter):  # type: ignore[misc,name-defined]
+class Network(internals.TRTInterpreter):
     """Converts a segment, checking each result against the graph's metadata.
 
     After a fault it stands a dummy input in for the node and goes on, so one pass finds them all.
@@ -159,7 +159,7 @@ class Network(internals.TRTInterpreter):  # type: ignore[misc,name-defined]
         except Exception as error:
             log.debug("Converting %s failed:", node.name, exc_info=True)
             return None, " ".join([summary(error), *self.errors[:1]])
-        expected = node.meta.get("val")
+        expected: Any = node.meta.get("val")
         if result is None and isinstance(expected, torch.Tensor):
             return None, "the converter returned None"
         pairs = (

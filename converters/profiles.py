@@ -34,7 +34,7 @@ def symbol_span(low: Any, high: Any, example: int | None) -> tuple[int, int, int
 
 def bindings(segment: fx.GraphModule, truncate_double: bool) -> list[Binding]:
     """Every size is taken at the same three points, so that the inputs agree with each other."""
-    sizes = {}
+    sizes: dict[Any, torch.SymInt] = {}
     for node in segment.graph.nodes:
         value = node.meta.get("val")
         if isinstance(value, torch.Tensor) and private.is_symbolic(value):
@@ -44,14 +44,9 @@ def bindings(segment: fx.GraphModule, truncate_double: bool) -> list[Binding]:
     for size in (*sizes.values(), *(value for value in inputs if isinstance(value, torch.SymInt))):
         ranges.update(private.symbol_ranges(size))
     points = [{symbol: symbol_span(*known)[i] for symbol, known in ranges.items()} for i in range(3)]
-    for symbol, (low, _, example) in ranges.items():
-        shrinks = [size for size in sizes if size.free_symbols and size.free_symbols <= points[0].keys()]
-        if (
-            example is not None
-            and low == 2
-            and any(symbol in s.free_symbols and s.xreplace(points[0]) < 1 for s in shrinks)
-        ):
-            points[0][symbol] = 2
+    for size in sizes:  # but not 1 where that would empty a tensor, as in x[1:]
+        if size.free_symbols and size.xreplace(points[0]) < 1:
+            points[0].update((symbol, 2) for symbol in size.free_symbols if ranges[symbol][0] == 2)
 
     def span(size: Any) -> tuple[int, int, int]:
         if isinstance(size, int):
@@ -67,8 +62,8 @@ def bindings(segment: fx.GraphModule, truncate_double: bool) -> list[Binding]:
         if isinstance(value, torch.Tensor):
             dtype = torch.float32 if truncate_double and value.dtype == torch.float64 else value.dtype
             spans = [span(size) for size in value.shape]
-            least, example, most = (tuple(max(s[i], 0) for s in spans) for i in range(3))
-            result.append(Binding(dtype, least, example, most, False))
+            least, usual, most = (tuple(max(s[i], 0) for s in spans) for i in range(3))
+            result.append(Binding(dtype, least, usual, most, False))
         else:
             low, middle, high = span(value)
             result.append(Binding(torch.int64, (low,), (middle,), (high,), True))

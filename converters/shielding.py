@@ -82,7 +82,7 @@ def shielded(
     for node in forced:
         if node not in effects and isinstance(node.target, private.OpOverload):
             node.target = _Shield(node.target, pinned=False)
-    output = graph.output_node()
+    output: Any = graph.output_node()
     if not isinstance(output.args[0], tuple | list):
         effects = {}
     state, convention = {}, fx.Graph()

@@ -122,10 +122,10 @@ class TensorRTSupport(Support):
     def _off_device(self, node: fx.Node) -> bool:
         value = node.meta.get("val")
         reads = not self._elsewhere.isdisjoint(node.all_input_nodes)
-        if (reads or "device" in node.kwargs) and isinstance(value, torch.Tensor):
-            if value.device.type not in self._devices and (reads or node.all_input_nodes):
-                self._elsewhere.add(node)
-                return True
+        moved = reads or ("device" in node.kwargs and bool(node.all_input_nodes))
+        if moved and isinstance(value, torch.Tensor) and value.device.type not in self._devices:
+            self._elsewhere.add(node)
+            return True
         return reads
 
     @staticmethod

@@ -9,6 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -83,7 +84,7 @@ def _is_parameter(reading: Reading, node: fx.Node) -> bool:
 def order(reading: Reading, found: Effects) -> None:
     """Fill the Table's ``after``, and refuse the nodes whose memory matters."""
     after: dict[int, list[int]] = defaultdict(list)
-    for earlier, later in zip(found.chain, found.chain[1:]):  # noqa: RUF007
+    for earlier, later in pairwise(found.chain):
         after[later].append(earlier)
     if found.switches:
         _order_switches(reading, set(found.switches), after)

@@ -137,6 +137,9 @@ class Reading:
                 cause = judge_node(node, traits.name)
                 if cause is not None:
                     self.refuse(row, cause)
+            elif node.op == "get_attr" and isinstance(value, torch.Tensor) and not judge_value(value):
+                self.attributes[row] = private.fetch(self.gm, str(node.target))
+                self.values[row], roles[row], nbytes[row] = value, CONSTANT, values.nbytes(value)
             else:
                 self._read_unusual(row, node, traits, inputs)
                 if kinds[row] != TENSOR or row in taints:

@@ -34,8 +34,8 @@ def refine(problem: Problem, levels: list[int], block_size: int) -> list[int]:
     if not movers:
         return levels
     state = _State(problem, levels, movers, block_size, top)
-    for _ in range(_ROUNDS):
-        if not state.sweep(free, later=True) + state.sweep(free[::-1], later=False):
+    for _ in range(_ROUNDS):  # the walk leaves every unit early, so a pass that saves nothing is the last
+        if not (state.sweep(free, later=True) and state.sweep(free[::-1], later=False)):
             break
     return state.levels
 

@@ -70,6 +70,11 @@ def paused_gc() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if (
+                not gc.get_freeze_count()
+            ):  # file what we made as long-lived, or it is scanned twice to find out
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

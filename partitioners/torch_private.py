@@ -63,7 +63,7 @@ class GraphWriter:
         return name
 
 
-_map_arg: Any = torch._C._fx_map_arg  # type: ignore[attr-defined]
+_map_arg: Any = torch._C._fx_map_arg
 
 
 def inputs_of(node: fx.Node) -> Iterable[fx.Node]:
@@ -73,10 +73,13 @@ def inputs_of(node: fx.Node) -> Iterable[fx.Node]:
 
 def new_module(graph: fx.Graph, attributes: dict[str, Any], lazy: bool = True) -> fx.GraphModule:
     """A module for ``graph`` that shares ``attributes``, which are keyed by dotted path."""
-    module = LazyModule({}, _EMPTY) if lazy else fx.GraphModule({}, fx.Graph())
+    module: Any = (
+        _blank(LazyModule.__new__(LazyModule), _BLANK_LAZY) if lazy else fx.GraphModule({}, fx.Graph())
+    )
     for path, value in attributes.items():
         attach(module, path, value)
     if lazy:
+        type(module).__name__ = "GraphModule"
         module.__dict__["_graph"] = graph
         graph.owning_module = module
     else:
@@ -84,7 +87,24 @@ def new_module(graph: fx.Graph, attributes: dict[str, Any], lazy: bool = True) -
     return module
 
 
-_EMPTY = fx.Graph()
+def _blank(module: Any, template: tuple[dict[str, Any], list[tuple[str, type]]]) -> Any:
+    """Give ``module`` the fields of a newly made one, at a fraction of its constructor's cost."""
+    shared, containers = template
+    fields = module.__dict__
+    fields.update(shared)
+    for name, kind in containers:
+        fields[name] = kind()
+    return module
+
+
+def _template(module: nn.Module) -> tuple[dict[str, Any], list[tuple[str, type]]]:
+    fields = vars(module)
+    return fields, [
+        (name, type(value)) for name, value in fields.items() if isinstance(value, dict | set | list)
+    ]
+
+
+_BLANK_LAZY, _BLANK_PLAIN = _template(LazyModule({}, fx.Graph())), _template(nn.Module())
 
 
 def attach(module: Any, path: str, value: Any, replace: bool = False) -> None:
@@ -92,7 +112,7 @@ def attach(module: Any, path: str, value: Any, replace: bool = False) -> None:
     for parent in parents:
         child = module._modules.get(parent)
         if child is None:
-            child = module._modules[parent] = nn.Module()
+            child = module._modules[parent] = _blank(object.__new__(nn.Module), _BLANK_PLAIN)
         module = child
     if replace:
         for registry in (module._parameters, module._buffers, module.__dict__):
@@ -194,7 +214,7 @@ def expression(size: Any) -> Any:
     return size.node.expr
 
 
-def bounds(size: torch.SymInt) -> tuple[int | None, int | None]:
+def bounds(size: Any) -> tuple[int | None, int | None]:
     """The least and greatest value of ``size``; None where it is unbounded."""
     span = size.node.shape_env.bound_sympy(size.node.expr)
     low, high = (
@@ -203,12 +223,12 @@ def bounds(size: torch.SymInt) -> tuple[int | None, int | None]:
     return low, high
 
 
-def hint(size: torch.SymInt) -> int | None:
+def hint(size: Any) -> int | None:
     """The value of ``size`` at the example inputs; None if it depends on data."""
     return size.node.hint
 
 
-def symbol_ranges(size: torch.SymInt) -> dict[Any, tuple[Any, Any, int | None]]:
+def symbol_ranges(size: Any) -> dict[Any, tuple[Any, Any, int | None]]:
     """For each symbol of ``size``: its least, greatest and example value."""
     env = size.node.shape_env
     found = {}

@@ -61,8 +61,7 @@ def load_source(
         if isinstance(source.model, ExportedProgram):
             if dynamic:
                 raise SettingsError("An exported program's shapes are fixed; --dynamic can't change them.")
-            example = source.model.example_inputs or (None, None)
-            source = source._replace(args=example[0], kwargs=example[1])
+            source = Source(source.model, *(source.model.example_inputs or ()))
         if inputs:
             made = [(flag.name, _example(flag)) for flag in inputs]
             source = source._replace(
@@ -217,7 +216,8 @@ def _dynamic_shapes(source: Source, flags: Sequence[DynamicFlag]) -> Any:
     """Flags with the same dimension and range share one symbol, unless the examples' sizes differ."""
     tensors = {str(i): arg for i, arg in enumerate(source.args or ())} | dict(source.kwargs or {})
     tensors = {name: t for name, t in tensors.items() if isinstance(t, torch.Tensor)}
-    shapes, symbols = torch.export.ShapesCollection(), {}
+    shapes = torch.export.ShapesCollection()
+    symbols: dict[tuple[int, ...], Any] = {}
     chosen: dict[str, dict[int, Any]] = {}
     for name, dim, least, most in flags:
         targets = [key for key, t in tensors.items() if name in ("", key) and dim < t.ndim]

@@ -249,7 +249,7 @@ def test_engine_limits_and_whole_modules(fast):
 
 
 def test_quantize_pairs_stay_with_their_op():
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     q, args = torch.ops.quantized_decomposed, (0.1, 0, -128, 127, torch.int8)
     model = Fn2(

@@ -61,3 +61,12 @@ def test_ops_and_tensors():
     x = rnd(4)
     assert private.storage_id(x) == private.storage_id(x[1:]) != private.storage_id(x.clone())
     assert private.version_of(x) + 1 == private.version_of(x.add_(1))
+
+
+def test_blank_modules_are_like_constructed_ones_and_share_nothing():
+    first, second = (private.new_module(fx.Graph(), {"a.b": rnd(1)}) for _ in range(2))
+    assert vars(first).keys() == vars(private.LazyModule({}, fx.Graph())).keys()
+    assert vars(first.a).keys() == vars(torch.nn.Module()).keys() and type(first) is not type(second)
+    for mine, theirs in ((first, second), (first.a, second.a)):
+        shared = [value for name, value in vars(mine).items() if value is vars(theirs)[name]]
+        assert all(isinstance(value, bool | None) for value in shared)
