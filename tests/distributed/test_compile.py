@@ -43,6 +43,7 @@ def test_collectives_are_barriers_between_engines_and_are_reported(fast):
     plan = compiled.plan
     assert [node.reason.kind for node in collectives_in(plan)] == ["collective"] * 10
     assert len(plan.engines) == 5
+    assert "collective" in plan.explain(collectives_in(plan)[0].name)
     assert {"0.up", "1.down"} <= {node.module for node in plan.nodes}
     # The engines hand over tensors that have the sequence outermost.
     assert [plan.node(node.inputs[0]).shape for node in collectives_in(plan)[:4:2]] == [
