@@ -19,7 +19,10 @@ BLOCK_SIZES = (1, 2, 3, 5, 10, 20, 50)
 _NODE_VISITS = 600_000
 _FEWEST_TRIALS, _MOST_TRIALS = 16, 2_000
 # The gain in coverage that is worth more engines or more engine I/O.
-_WORTHWHILE = 0.05
+_WORTHWHILE, _WORTHWHILE_OPS = 0.05, 5
+
+# A set of fixes is listed if it gains this many times what its parts gain apart.
+_SYNERGY = 1.25
 
 #: Plans the model itself with these settings changed. None if it can't or won't.
 Replan = Callable[[Mapping[str, Any]], Plan | None]
@@ -50,21 +53,22 @@ class Advice(NamedTuple):
 
 
 def advise(plan: Plan, replan: Replan | None = None) -> Advice:
-    """With ``replan``, an estimate that takes only settings is replaced by the real result."""
+    """With ``replan``, a result that has a caveat and takes only settings is replaced by the real one."""
     what_if, now, fixes = WhatIf(plan), outcome_of(plan), find_fixes(plan)
     search = _Search(what_if, now, fixes)
 
     def settled(chosen: Sequence[Fix], outcome: Outcome | None = None) -> Outcome | None:
         if outcome is None or plan.partitioner != "fast":  # the search places with the fast one
             outcome = what_if.outcome(chosen)
-        if outcome and outcome.doubt and replan and not any(fix.code for fix in chosen):
+        if outcome and outcome.caveat and replan and not any(fix.code for fix in chosen):
             real = replan(settings_for(plan, chosen))
             return outcome if real is None else outcome_of(real)
         return outcome
 
     def ranked(suggestions: list[Suggestion]) -> list[Suggestion]:
-        useful = [s for s in suggestions if _helps(now, s.outcome)]
-        return sorted(useful, key=lambda s: _rank(now, s))[:MAX_SUGGESTIONS]
+        useful = sorted((s for s in suggestions if _helps(now, s.outcome)), key=lambda s: _rank(now, s))
+        crowding = [s for s in useful if len(s.fixes) > 1][MAX_SUGGESTIONS // 2 :]
+        return [s for s in useful if s not in crowding][:MAX_SUGGESTIONS]
 
     found = ranked(search.run())
     found = [Suggestion(s.fixes, outcome) for s in found if (outcome := settled(*s))]
@@ -101,7 +105,7 @@ def _sweep(
 
 
 def _as_shown(outcome: Outcome) -> tuple[Any, ...]:
-    return (*outcome._replace(engine_io_bytes=0), wording.size(outcome.engine_io_bytes))
+    return (*outcome._replace(engine_io_bytes=0, untested=False), wording.size(outcome.engine_io_bytes))
 
 
 def _beats(new: Outcome, old: Outcome) -> bool:
@@ -114,8 +118,9 @@ def _helps(now: Outcome, then: Outcome) -> bool:
         return True
     if not now.engines or (then.engines == now.engines and then.engine_io_bytes <= now.engine_io_bytes):
         return _beats(then, now)
-    gain = max(then.op_coverage - now.op_coverage, (then.flop_coverage or 0) - (now.flop_coverage or 0))
-    return gain >= _WORTHWHILE
+    if then.op_coverage - now.op_coverage >= _WORTHWHILE and now.ops_left - then.ops_left >= _WORTHWHILE_OPS:
+        return True
+    return (then.flop_coverage or 0) - (now.flop_coverage or 0) >= _WORTHWHILE
 
 
 def _rank(now: Outcome, suggestion: Suggestion) -> tuple[float, ...]:
@@ -197,7 +202,7 @@ class _Search:
         return choice
 
     def needs_all(self, choice: Choice, kept: list[Choice]) -> bool:
-        """Whether ``choice`` gains more than its parts that are known already add up to."""
+        """Whether ``choice`` gains clearly more than its parts that are known already add up to."""
         whole = self.tried[choice]
         parts, rest = [], choice
         for part in sorted((part for part in kept if part < choice), key=len, reverse=True):
@@ -207,7 +212,7 @@ class _Search:
         if whole is None:
             return False
         measure = 0 if self.gain(whole)[0] > 0 else 1
-        return self.gain(whole)[measure] > sum(max(gain[measure], 0) for gain in parts)
+        return self.gain(whole)[measure] > _SYNERGY * sum(max(gain[measure], 0) for gain in parts)
 
 
 def effect(now: Outcome, then: Outcome) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -29,7 +30,7 @@ _SANS = "system-ui, 'Segoe UI', Roboto, Helvetica, Arial, sans-serif"
 _MONO = "ui-monospace, Menlo, Consolas, 'Liberation Mono', monospace"
 
 _WIDTH, _LEFT, _SPINE, _LABEL = 660, 66, 88, 286
-_NARROWEST, _WIDEST, _HEIGHT, _GAP, _PAD = 108, 206, 28, 19, 9
+_NARROWEST, _WIDEST, _HEIGHT, _GAP, _PAD = 120, 206, 28, 19, 9
 _COLUMNS = 44
 
 
@@ -73,7 +74,7 @@ class _Drawing:
         self.plan, self.work, self.rows = plan, work, rows_of(work)
         self.by_flops = any(w.flops for w in work)
         modules = {node.module for w in work for node in w.nodes if node.module}
-        steps = zip(*(module.split(".")[:-1] for module in modules))
+        steps = zip(*(re.sub(r"\.\d.*", "", module).split(".")[:-1] for module in modules))
         self.root = len(list(takewhile(lambda names: len(set(names)) == 1, steps)))  # shared, so not shown
         # The top of each row; the inputs' is first and the outputs' last.
         self.tops, y = [6.0], 6.0 + _HEIGHT + _GAP
@@ -156,7 +157,7 @@ class _Drawing:
             name, what = "The rest", f"{wording.count(len(members), 'more segment')} with no room here"
             detail = wording.count(sum(self.work[i].kind == "engine" for i in members), "engine")
         else:
-            name = _NAMES[row.kind] + ("" if many else f" {members[0]}")
+            name = _NAMES[row.kind] + ("" if many or members[0] > 999 else f" {members[0]}")
             what, detail = self.labels(row)
         names = wording.listing(self.plan.segments[i].name for i in members)
         return (

@@ -129,86 +129,80 @@ function search(query) {
   showNodes(`Search: ${query.trim()}`, rows);
 }
 
-// The module tree
+// The module tree. A branch is the modules under one path, or under several alike. It is split only when it is shown.
 
-function growTree() {
-  const branch = (name, path) => ({ name, paths: [path], kind: "", inside: 0, outside: 0, children: new Map() });
-  const root = branch("whole model", "");
-  const chains = data.module.texts.map(() => null);
-  data.homes.forEach((home, row) => {
-    if (home < 0) return;
-    const code = data.module.rows[row];
-    if (!chains[code]) {
-      const chain = (chains[code] = [root]);
-      for (const name of data.module.texts[code].split(".").filter(Boolean)) {
-        const { children, paths: [path] } = chain.at(-1);
-        if (!children.has(name)) children.set(name, branch(name, path ? `${path}.${name}` : name));
-        chain.push(children.get(name));
-      }
-      chain.at(-1).kind = field("class", row);
-    }
-    if (data.computes[row]) for (const item of chains[code]) item[segments[home].kind === "engine" ? "inside" : "outside"]++;
-  });
-  return root;
-}
+const modules = data.module.texts.map((path, code) => ({ path, code, kind: "", inside: 0, outside: 0 }));
+data.homes.forEach((home, row) => {
+  if (home < 0) return;
+  const module = modules[data.module.rows[row]];
+  module.kind = field("class", row);
+  if (data.computes[row]) module[segments[home].kind === "engine" ? "inside" : "outside"]++;
+});
 
-// Alike modules as one branch, whose children are theirs, joined by name.
-function joined(members, name, kind) {
-  const alike = new Map();
-  for (const child of members.flatMap((member) => [...member.children.values()])) {
-    if (!alike.has(child.name)) alike.set(child.name, []);
-    alike.get(child.name).push(child);
+// `members` holds [module, where the rest of its path starts].
+function branchOf(name, members) {
+  const branch = { name, members, kind: "", inside: 0, outside: 0, parent: false };
+  for (const [module, rest] of members) {
+    branch.inside += module.inside;
+    branch.outside += module.outside;
+    if (rest < module.path.length) branch.parent ||= module.inside + module.outside > 0;
+    else branch.kind = module.kind;
   }
-  const sum = (side) => members.reduce((total, member) => total + member[side], 0);
-  const children = new Map([...alike].map(([name, group]) => [name, joined(group, name, group[0].kind)]));
-  return { name, kind, children, paths: members.flatMap(({ paths }) => paths), inside: sum("inside"), outside: sum("outside") };
+  return branch;
 }
 
 // Three or more neighbours that differ only in a number, and are placed alike, fold into one.
 function childrenOf(parent) {
-  const runs = [];
+  const byName = new Map(), runs = [];
+  for (const [module, rest] of parent.members) {
+    if (rest >= module.path.length) continue;
+    const dot = module.path.indexOf(".", rest), end = dot < 0 ? module.path.length : dot;
+    const name = module.path.slice(rest, end);
+    if (!byName.has(name)) byName.set(name, []);
+    byName.get(name).push([module, end + 1]);
+  }
   const key = (item) => [item.name.replace(/\d+/g, ""), item.kind, item.inside, item.outside].join(" ");
-  for (const child of parent.children.values()) {
+  for (const [name, members] of byName) {
+    const child = branchOf(name, members);
     if (!child.inside && !child.outside) continue;
     if (runs.length && key(runs.at(-1)[0]) === key(child)) runs.at(-1).push(child);
     else runs.push([child]);
   }
-  return runs.flatMap((run) => (
-    run.length < 3 ? run : joined(run, `${run[0].name} … ${run.at(-1).name}`, `× ${run.length} ${run[0].kind}`)
-  ));
+  return runs.flatMap((run) => run.length < 3 ? run : {
+    ...branchOf(`${run[0].name} … ${run.at(-1).name}`, run.flatMap(({ members }) => members)),
+    kind: `× ${run.length} ${run[0].kind}`,
+  });
 }
 
-function showModule(item) {
-  const { paths } = item;
-  const wanted = new Set(paths);
-  const hits = data.module.texts.map((text) => {
-    const parts = text.split(".").filter(Boolean);
-    return wanted.has("") || parts.some((_, i) => wanted.has(parts.slice(0, i + 1).join(".")));
-  });
-  const rows = data.names.map((_, row) => row).filter((row) => data.homes[row] >= 0 && hits[data.module.rows[row]]);
-  showNodes(paths.length > 1 ? `${paths[0]} … ${paths.at(-1)}` : paths[0] || item.name, rows);
+function showModule({ name, members }) {
+  const codes = new Set(members.map(([module]) => module.code));
+  const [first, last] = [members[0], members.at(-1)].map(([module, rest]) => module.path.slice(0, Math.max(rest - 1, 0)));
+  const rows = data.names.map((_, row) => row).filter((row) => data.homes[row] >= 0 && codes.has(data.module.rows[row]));
+  showNodes(first === last ? first || name : `${first} … ${last}`, rows);
 }
 
 // `room` is how many more rows may open unasked, on the way to the first fallback.
 function branchView(item, room) {
-  const children = childrenOf(item), total = item.inside + item.outside;
+  const total = item.inside + item.outside;
   const meter = make("span", "meter");
   meter.style.setProperty("--share", item.outside ? `min(${(100 * item.inside) / total}%, 100% - 3px)` : "100%");
-  const toggle = make(children.length ? "button" : "span", "toggle");
+  const toggle = make(item.parent ? "button" : "span", "toggle");
   const view = make("div", "branch", make("div", "twig", toggle,
-    button(item.outside && !(item.inside && children.length) ? "name pytorch" : "name", item.name, () => showModule(item)),
+    button(item.outside && !(item.inside && item.parent) ? "name pytorch" : "name", item.name, () => showModule(item)),
     make("small", "", item.kind), meter,
     make("span", "amount", `${item.inside.toLocaleString("en")} of ${total.toLocaleString("en")}`)));
-  if (!children.length) return view;
-  const expand = (open, left = 0) => {
+  if (!item.parent) return view;
+  const expand = (children, left = 0) => {
+    const open = children.length > 0;
     toggle.setAttribute("aria-expanded", open);
     view.replaceChildren(view.firstChild);
     const next = children.length === 1 ? children[0] : children.find((child) => child.outside);
     if (open) paged(view, children, (child) => branchView(child, child === next ? left : 0));
   };
   toggle.setAttribute("aria-label", `Expand ${item.name}`);
-  toggle.onclick = () => expand(toggle.getAttribute("aria-expanded") === "false");
-  expand(room > 0 && (item.paths[0] === "" || children.length <= room), room - children.length);
+  toggle.onclick = () => expand(toggle.getAttribute("aria-expanded") === "false" ? childrenOf(item) : []);
+  const children = room > 0 ? childrenOf(item) : [];
+  expand(item === root || children.length <= room ? children : [], room - children.length);
   return view;
 }
 
@@ -247,6 +241,7 @@ document.onkeydown = (event) => {
     byId("search").focus();
   }
 };
-byId("tree").replaceChildren(branchView(growTree(), 20));
+const root = branchOf("whole model", modules.map((module) => [module, 0]));
+byId("tree").replaceChildren(branchView(root, 20));
 byId("search").disabled = false;
 document.body.dataset.ready = "";

@@ -156,11 +156,11 @@ class _Page:
             f"{fix.action} <code>{escape(fix.subject)}</code>".replace("<code></code>", "") for fix in fixes
         ]
         titles[4:] = [f"and {len(fixes) - 4:,} more"] * (len(fixes) > 4)
-        notes = [side_effects(now, then), then.doubt and f"An estimate: {then.doubt}"]
+        notes = [side_effects(now, then), then.caveat]
         nodes = [self.plan.nodes[row] for row in sorted({row for fix in fixes for row in fix.lifts})]
         return (
             f'<li><details{" open" * opened}><summary><span class="title">{"<br>".join(titles)}'
-            + ' <span class="tag">only together</span>' * (len(fixes) > 1)
+            + ' <span class="tag">together</span>' * (len(fixes) > 1)
             + f'</span><span class="gain{" saves" * (then.engines < now.engines)}">{effect(now, then)}</span>'
             + f'</summary><p class="note">{escape(". ".join(filter(None, notes)))}. '
             + f"{self.link(suggestion.title, nodes)}</p>"
@@ -216,7 +216,7 @@ class _Page:
         for sizes, then in sweep:
             values = ", ".join(f"<b>{n} (now)</b>" if n == current else str(n) for n in sizes)
             yield (
-                f'<tr title="{escape(then.doubt)}"><td>{values}<td><span class="bar" style="width:'
+                f'<tr title="{escape(then.caveat)}"><td>{values}<td><span class="bar" style="width:'
                 f'{90 * then.engines / most:.0f}px"></span>{"about " * bool(then.doubt)}{then.engines:,}'
                 f"<td>{escape(share(then.op_coverage))}<td>{escape(share(then.flop_coverage))}"
                 f"<td>{size(then.engine_io_bytes)}</tr>"

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("trtsplit")
 
 _TARGET_HELP = f"a Plan's JSON, a saved folder, or a model: {MODEL_HELP}"
-#: Without --replan, a model is planned again for as long as that makes no more nodes than this in all.
+#: Without --replan, a model is planned again for its first suggestion, and then up to this many nodes in all.
 REPLAN_NODES = 2_000
 
 
@@ -82,7 +82,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "--replan",
             action=argparse.BooleanOptionalAction,
-            help="plan the model again to make estimated advice exact (default: for small models)",
+            help="plan the model again to check the advice (default: once, or more for a small model)",
         )
 
     explain = command("explain", _explain, "say why a node or a module is where it is")
@@ -138,9 +138,9 @@ def _advice(args: argparse.Namespace, plan: Plan) -> Advice:
 
     def replan(settings: Mapping[str, Any]) -> Plan | None:
         nonlocal room
-        room -= 1
-        if room < 0 and not args.replan:
+        if room < int("min_block_size" in settings) and not args.replan:
             return None
+        room -= 1
         log.info("Checking the advice: planning with other %s ...", ", ".join(settings))
         level = log.level
         log.setLevel(level if args.verbose else logging.ERROR)  # its warnings aren't about the user's plan

@@ -78,11 +78,11 @@ def _advice_lines(plan: Plan, advice: Advice) -> Iterator[str]:
     now = advice.now
     for number, suggestion in enumerate(advice.suggestions, 1):
         fixes, then = suggestion
-        yield f"{number}. {suggestion.title}{' (only together)' * (len(fixes) > 1)}: {effect(now, then)}"
+        yield f"{number}. {suggestion.title}{' (together)' * (len(fixes) > 1)}: {effect(now, then)}"
         if changes := side_effects(now, then):
             yield f"   {changes}"
-        if then.doubt:
-            yield f"   An estimate: {then.doubt}."
+        if then.caveat:
+            yield f"   {then.caveat}."
         if number <= _MOST_SNIPPETS or not any(fix.code.startswith("@") for fix in fixes):
             yield from ["", *(f"       {line}" for line in snippet(plan, fixes).split("\n")), ""]
     if advice.everything:
@@ -146,6 +146,7 @@ def _find(plan: Plan, name: str) -> tuple[str, list[PlanNode]]:
         "Op": lambda node: _is_op(node.op, op) or node.name in rewritten,
         "Module class": lambda node: "." in roots or f"{node.module}.".startswith(roots),
         "Source": lambda node: name and f"/{node.source}".replace("\\", "/").endswith(f"/{name}"),
+        "Modules under": lambda node: name and f".{name}." in f".{node.module}.",
     }
     for title, matches in readings.items():
         if nodes := list(filter(matches, plan.nodes)):
@@ -158,7 +159,9 @@ def _find(plan: Plan, name: str) -> tuple[str, list[PlanNode]]:
 
 
 def _is_op(op: str, name: str) -> bool:
-    return f"{op}.".startswith((f"{name}.", f"aten.{name}.")) and name != "aten"
+    """With or without its namespace and its overload."""
+    parts = op.split(".")
+    return name in (op, ".".join(parts[:2]), ".".join(parts[1:]), *parts[1:2]) and bool(name)
 
 
 def _node_lines(plan: Plan, node: PlanNode, home: dict[str, int]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,6 +28,14 @@ class Outcome(NamedTuple):
     engine_io_bytes: int
     #: Why these figures are an estimate. Empty if they aren't.
     doubt: str = ""
+    #: Whether engines would gain ops that no converter has been tried on, since they are in PyTorch now.
+    untested: bool = False
+
+    @property
+    def caveat(self) -> str:
+        if self.doubt:
+            return f"An estimate: {self.doubt}"
+        return "Assumes that the freed ops' converters work; none has been tried on them" * self.untested
 
 
 def outcome_of(plan: Plan) -> Outcome:
@@ -38,6 +47,7 @@ class WhatIf:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.table = plan, table_of(plan)
         row = {name: i for i, name in enumerate(self.table.names)}
+        self._outside = [row[node.name] for node in plan.fallbacks if node.role == COMPUTE]
         self._unused = [row[name] for name in plan.unused_rewrites]
         self._healed = [[row[name] for name in entry.nodes] for entry in plan.healed if entry.nodes]
 
@@ -52,11 +62,19 @@ class WhatIf:
             for row, lifted in fix.lifts.items():
                 causes[row] = tuple(cause for cause in causes[row] if cause not in lifted)
         groups = [g for g in self.table.groups if g.kind != "module" or "keep_whole_modules" not in settings]
+        collecting = gc.isenabled()
+        gc.disable()  # each collection would rescan the whole Plan, which doubles the time
         try:
             table, placement, doubt = self._heal(replace(self.table, causes=causes, groups=groups), options)
         except TrtsplitError:
             return None
-        return _measure(table, placement, next((fix.doubt for fix in fixes if fix.doubt), doubt))
+        finally:
+            if collecting:
+                gc.enable()
+        theirs = {row for fix in fixes if fix.code for row in fix.lifts}  # the user's own code takes these
+        untested = any(row not in placement.reasons and row not in theirs for row in self._outside)
+        doubt = next((fix.doubt for fix in fixes if fix.doubt), doubt)
+        return _measure(table, placement)._replace(doubt=doubt, untested=untested)
 
     def _heal(self, table: Table, options: Options) -> tuple[Table, Placement, str]:
         """Place as the planner does: with every rewrite, then without those that turn out useless.
@@ -69,32 +87,49 @@ class WhatIf:
         refused = {row: causes[row] for row in unused}
         causes = causes | dict.fromkeys(unused, ())
         while True:
-            changed = _with_causes(table, causes)
+            changed, doubt = _with_causes(table, causes)
             placement = propose(changed, options)
             useless = _useless(changed, placement, rewrites, options.block_size)
             if not useless:
                 same = set(rewrites) == {rows[0] for rows in self._healed}
                 same = same and all(refused[row] == self.table.causes[row] for row in unused)
-                return changed, placement, "" if same or not (placement.engine_count or unused) else _HEALING
-            for key in useless:
-                causes.update({row: refused.get(row, _NOT_REWRITTEN) for row in rewrites.pop(key)})
+                return (
+                    changed,
+                    placement,
+                    doubt if same or not (placement.engine_count or unused) else _HEALING,
+                )
+            table = replace(table, roles=list(table.roles))
+            for rows in map(rewrites.pop, useless):
+                causes.update({row: refused.get(row, _NOT_REWRITTEN) for row in rows})
+                for row in [row for row in rows if table.roles[row] == COMPUTE][:-1]:
+                    table.roles[row] = VIEW  # the nodes of a dropped rewrite count as its one op
 
 
-def _with_causes(table: Table, causes: dict[int, tuple[Cause, ...]]) -> Table:
-    """``table`` as the reader would have filled it: freed work on constants alone no longer counts."""
-    table = replace(table, causes={row: left for row, left in causes.items() if left})
+def _with_causes(table: Table, causes: dict[int, tuple[Cause, ...]]) -> tuple[Table, str]:
+    """``table`` as the reader would have filled it, and any doubt about that.
+
+    Freed work on constants alone no longer counts as computing. Nor does elementwise work on what PyTorch
+    makes from constants, but the Plan shows an op to be elementwise only if it was in that position.
+    """
+    old, table = table, replace(table, causes={row: left for row, left in causes.items() if left})
     if all(left or row not in table.inputless for row, left in causes.items()):
-        return table
-    roles, inputless = list(table.roles), set(table.inputless)
+        return table, ""
+    roles, inputless, doubt = list(table.roles), set(table.inputless), ""
     drawn: set[int] = set()
     for row, inputs in enumerate(table.inputs):
-        if roles[row] in PLACED and all(roles[used] == CONSTANT or used in inputless for used in inputs):
-            if row in table.causes or not drawn.isdisjoint(inputs):
-                drawn.add(row)
-            else:
-                inputless.add(row)
-                roles[row] = VIEW
-    return replace(table, roles=roles, inputless=inputless)
+        if roles[row] not in PLACED or not all(roles[i] == CONSTANT or i in inputless for i in inputs):
+            continue
+        if row in table.causes:
+            drawn.add(row)
+        elif not drawn.isdisjoint(inputs):
+            if row in old.causes or not all(roles[i] == CONSTANT or i in old.inputless for i in inputs):
+                doubt = "an op that reads no input of the model may not count towards an engine"
+            elif row not in inputless:
+                continue
+            drawn.add(row)
+        inputless.add(row)
+        roles[row] = roles[row] if row in table.causes else VIEW
+    return replace(table, roles=roles, inputless=inputless), doubt
 
 
 def _useless(table: Table, placement: Placement, rewrites: dict[int, list[int]], block_size: int) -> set[int]:
@@ -112,7 +147,7 @@ def _useless(table: Table, placement: Placement, rewrites: dict[int, list[int]],
     return useless
 
 
-def _measure(table: Table, placement: Placement, doubt: str) -> Outcome:
+def _measure(table: Table, placement: Placement) -> Outcome:
     roles, left = table.roles, placement.reasons
     ops, ops_left = roles.count(COMPUTE), sum(roles[row] == COMPUTE for row in left)
     flops, flops_left = sum(table.flops.values()), sum(table.flops.get(row, 0) for row in left)
@@ -122,7 +157,6 @@ def _measure(table: Table, placement: Placement, doubt: str) -> Outcome:
         (ops - ops_left) / ops if ops else 1.0,
         (flops - flops_left) / flops if flops else None,
         sum(table.nbytes[row] for row in _engine_io(table, placement)),
-        doubt,
     )
 
 
