@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 
 from trtsplit.converters.profiles import DEFAULT_MAX_SIZE, symbol_span
+from trtsplit.converters.shielding import effectful
 from trtsplit.partitioners import torch_private as private
 from trtsplit.partitioners.errors import ModelError
 from trtsplit.partitioners.torch_private import pytree
+
+from ._guards import guards_of, holds
 
 log = logging.getLogger("trtsplit")
 
@@ -36,6 +41,7 @@ class Input(NamedTuple):
     dtype: torch.dtype | None
     sizes: tuple[int | Size, ...]
     constant: Any = None
+    written: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,9 +52,11 @@ class Signature:
     in_spec: Any
     out_spec: Any
     inputs: tuple[Input, ...]
+    guards: tuple[str, ...] = ()
 
     @staticmethod
-    def of(gm: fx.GraphModule) -> Signature:
+    def of(gm: fx.GraphModule, program: ExportedProgram) -> Signature:
+        """``gm`` is ``program``'s module, lowered or not."""
         inputs = []
         for node in gm.graph.find_nodes(op="placeholder"):
             value = node.meta.get("val")
@@ -60,7 +68,10 @@ class Signature:
                 inputs.append(
                     Input(node.name, None, (), int(value) if isinstance(value, torch.SymInt) else value)
                 )
-        return Signature(*private.calling_convention(gm.graph), tuple(inputs))
+        written = {target.name for targets in effectful(gm).values() for target in targets}
+        inputs = [entry._replace(written=entry.name in written) for entry in inputs]
+        names, in_spec, out_spec = private.calling_convention(gm.graph)
+        return Signature(names, in_spec, out_spec, tuple(inputs), guards_of(program, names, in_spec))
 
     def warn_unbounded(self) -> None:
         loose = [i.name for i in self.inputs if any(isinstance(s, Size) and not s.bounded for s in i.sizes)]
@@ -93,14 +104,30 @@ class Signature:
         if problem:
             raise ModelError(f"The model was compiled for the arguments ({', '.join(names)}), but {problem}.")
         self._check(flat)
+        self._check_assumptions(flat)
         return flat
 
     def unflatten(self, results: Any) -> Any:
         return pytree.tree_unflatten(list(results), self.out_spec)
 
+    def _check_assumptions(self, flat: list[Any]) -> None:
+        for guard in self.guards:
+            if not holds(guard, flat):
+                shown = re.sub(r"\bx(\d+)", lambda match: self.inputs[int(match[1])].name, guard)
+                raise ModelError(
+                    f"Export assumed {shown}, which these inputs break. Compile again with them as the example."
+                )
+        for value, entry in zip(flat, self.inputs):
+            for other, neighbour in zip(flat, self.inputs) if entry.written else ():
+                if neighbour is not entry and isinstance(other, torch.Tensor) and _overlap(value, other):
+                    raise ModelError(
+                        f"The model writes to the input {entry.name}, which shares memory with {neighbour.name}. "
+                        "Export assumed that they don't; pass a clone."
+                    )
+
     def _check(self, flat: list[Any]) -> None:
         symbols: dict[str, tuple[int, str]] = {}
-        for value, (name, dtype, sizes, constant) in zip(flat, self.inputs):
+        for value, (name, dtype, sizes, constant, _) in zip(flat, self.inputs):
             if dtype is None and not sizes:
                 if isinstance(value, torch.Tensor) or (value != constant and repr(value) != repr(constant)):
                     raise ModelError(
@@ -131,6 +158,14 @@ class Signature:
                         raise ModelError(
                             f"A size of the input {name} is tied to {source}: it must be {tied}, not {number}."
                         )
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Only where it is certain: strided views of one buffer often interleave without touching."""
+    if a.device != b.device or not (a.numel() and b.numel() and a.layout == b.layout == torch.strided):
+        return False
+    a, b = sorted((a, b), key=torch.Tensor.data_ptr)
+    return b.data_ptr() < a.data_ptr() + (a.nbytes if a.is_contiguous() else 1)
 
 
 def _fits(number: int, size: int | Size) -> bool:

@@ -11,7 +11,7 @@ import keyword
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -114,22 +114,28 @@ def decode(data: Any, home: torch.device | None = None, nodes: dict[str, fx.Node
 
 
 def encode_graph(
-    gm: fx.GraphModule, home: torch.device | None, store: Callable[[torch.Tensor], str | None]
+    gm: fx.GraphModule,
+    home: torch.device | None,
+    store: Callable[[str, torch.Tensor], str] | None,
+    bare: Collection[str] = (),
 ) -> Any:
-    """``store`` names each weight, or gives None to leave it out."""
-    nodes, attributes = [], {}
+    """``store`` names each weight. With None, as for the children in ``bare``, weights are left out."""
+    nodes = []
+    attributes: dict[str, Any] = {}
     for node in gm.graph.nodes:
         target = _op_name(node.target) if node.op == "call_function" else node.target
         if node.op == "call_method":
             raise FolderError(f"The graph calls the method {target}, which can't be saved.")
         kwargs = {key: encode(value, home) for key, value in node.kwargs.items()}
         nodes.append([node.name, node.op, target, encode(list(node.args), home), kwargs])
-        if node.op in ("get_attr", "call_module"):
+        if node.op == "get_attr" and store is None:
+            attributes[target] = {"tensor": None}
+        elif node.op in ("get_attr", "call_module"):
             value = private.fetch(gm, target)
             if isinstance(value, fx.GraphModule):
-                attributes[target] = {"graph": encode_graph(value, home, store)}
-            elif isinstance(value, torch.Tensor):
-                attributes[target] = {"tensor": store(value)}
+                attributes[target] = {"graph": encode_graph(value, home, None if target in bare else store)}
+            elif isinstance(value, torch.Tensor) and store is not None:
+                attributes[target] = {"tensor": store(target, value)}
             else:
                 raise FolderError(f"The model's {target} is a {type(value).__name__}, which can't be saved.")
     return {"nodes": nodes, "attributes": attributes}

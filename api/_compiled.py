@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx, nn
 
 from trtsplit.converters.cache import Engine
 from trtsplit.partitioners import torch_private as private
-from trtsplit.partitioners.errors import BuildError, StaleWeightsError
+from trtsplit.partitioners.errors import BuildError, FolderError, StaleWeightsError
 from trtsplit.partitioners.plan import Plan, Segment
 
 from ._calling import Signature
+from ._watching import Watch
+
+if TYPE_CHECKING:
+    from ._pipeline import Job
 
 log = logging.getLogger("trtsplit")
 
@@ -38,6 +43,8 @@ class Parts:
     #: The tensors that the model was compiled from, by name. ``state`` names those that it writes.
     weights: dict[str, torch.Tensor]
     state: frozenset[str]
+    #: The weights that a state dict leaves out: constants, and buffers that aren't persistent.
+    transient: frozenset[str]
     #: For the outputs of segments, which op of the exported model each is the result of.
     origins: dict[str, str]
     versions: dict[str, str]
@@ -61,28 +68,31 @@ class CompiledModel(nn.Module):
     With CUDA its engines run. Without, each segment runs in PyTorch, and it says so once.
     """
 
-    def __init__(
-        self, parts: Parts, backend: str | None = None, remake: Callable[[], Parts] | None = None
-    ) -> None:
+    def __init__(self, parts: Parts, backend: str | None = None, job: Job | None = None) -> None:
         super().__init__()
         self.training = False
-        self._backend, self._remake = backend, remake
+        self._backend, self._job = backend, job
         self._warned = False
-        self._agreed = remake is not None  # ranks that compile together compare their plans then
+        self._agreed = job is not None  # ranks that compile together compare their plans then
         self._adopt(parts)
 
     def _adopt(self, parts: Parts) -> None:
         self._parts = parts
         self._program: list[fx.GraphModule] = []  # made on the first call; in a list so as not to be a child
-        for registry in (self._modules, self._parameters, self._buffers):
-            registry.clear()
-        for name, tensor in parts.weights.items():
-            private.attach(self, name, tensor)
-        self._watched = [
-            (name, tensor, private.version_of(tensor), tensor.data_ptr())
-            for name, tensor in parts.weights.items()
-            if name not in parts.state and not tensor.is_inference() and tensor.layout == torch.strided
-        ]
+        private.hold_only(self, parts.weights, parts.transient)
+        source = self._job.source if self._job else None
+        self._watch = Watch(parts.weights, parts.state, [self] if source is None else [self, source])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModel:
+        """A copy with its own weights and state. Like a loaded model, it can't be rebuilt."""
+        self._check_weights()
+        split, weights = copy.deepcopy((self._parts.split, self._parts.weights), memo)
+        return CompiledModel(replace(self._parts, split=split, weights=weights), self._backend)
+
+    def __getstate__(self) -> Any:
+        raise FolderError(
+            "A compiled model can't be pickled. Use compiled.save(folder) and trtsplit.load(folder)."
+        )
 
     @property
     def plan(self) -> Plan:
@@ -126,26 +136,26 @@ class CompiledModel(nn.Module):
         save(self._parts, folder, engine_weights)
 
     def rebuild(self) -> None:
-        """Take in weights that were changed in place, building only the engines that hold them."""
-        if self._remake is None:
+        """Take in weights that were changed or replaced, building only the engines that hold them."""
+        if self._job is None:
             raise StaleWeightsError(
-                "A loaded model can't be rebuilt. Compile the model with its new weights."
+                "A loaded or copied model can't be rebuilt. Compile the model with its new weights."
             )
-        self._adopt(self._remake())
+        self._job.replace_weights(self._watch.replacements())
+        self._adopt(self._job.run())
 
     def _check_weights(self) -> None:
-        for name, tensor, version, address in self._watched:
-            if private.version_of(tensor) != version or tensor.data_ptr() != address:
-                fix = "Call .rebuild()" if self._remake else "Compile the model again"
-                raise StaleWeightsError(
-                    f"The weight {name} changed after the engines were built from it. {fix}."
-                )
+        if name := self._watch.first_change():
+            fix = "Call .rebuild()" if self._job else "Compile the model again"
+            if name in self._parts.state:
+                raise StaleWeightsError(f"The buffer {name} was replaced. {fix}, and reset buffers in place.")
+            raise StaleWeightsError(f"The weight {name} changed after the engines were built from it. {fix}.")
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Copy new weights in, then ``rebuild``."""
-        if assign or self._remake is None:
+        if assign or self._job is None:
             raise StaleWeightsError("Engines hold their own weights. Compile the model with its new ones.")
         result = super().load_state_dict(state_dict, strict)
         self.rebuild()

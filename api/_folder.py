@@ -28,37 +28,30 @@ def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> 
     if parts.plan.engines and not parts.engines:
         raise FolderError("A dry run has no engines to save. Use compiled.plan.save(path) for its Plan.")
     engine_weights = engine_weights and parts.engine_weights
-    children = [
-        parts.split.get_submodule(segment.name) for segment in parts.plan.segments if not segment.engine
-    ]
-    needed = {
-        id(private.fetch(module, str(node.target)))
-        for root in (parts.split, *children)
-        for module in ([root] if root is parts.split else root.modules())
-        if isinstance(module, torch.fx.GraphModule)
-        for node in module.graph.find_nodes(op="get_attr")
-    }
-    tensors: dict[int, tuple[str, torch.Tensor]] = {}
+    tensors: dict[int, tuple[str, str, torch.Tensor]] = {}
 
-    def store(tensor: torch.Tensor) -> str | None:
-        if not engine_weights and id(tensor) not in needed:
-            return None
+    def store(path: str, tensor: torch.Tensor) -> str:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             raise FolderError(
                 f"The model holds a {tensor.layout} {type(tensor).__name__}, which can't be saved."
             )
-        return tensors.setdefault(id(tensor), (f"t{len(tensors)}", tensor))[0]
+        return tensors.setdefault(id(tensor), (f"t{len(tensors)}", path, tensor))[0]
 
-    graph = codec.encode_graph(parts.split, parts.device, store)
-    names = {id(tensor): name for name, tensor in parts.weights.items()}
+    bare = () if engine_weights else [segment.name for segment in parts.plan.engines]
+    graph = codec.encode_graph(parts.split, parts.device, store, bare)
     signature = parts.signature
     description = {
         "graph": graph,
         "tensors": {
-            key: {"dtype": codec.encode(t.dtype), "shape": list(t.shape), "name": names.get(id(t))}
-            for key, t in tensors.values()
+            key: {
+                "dtype": codec.encode(t.dtype),
+                "shape": list(t.shape),
+                "name": path if path in parts.weights else None,
+            }
+            for key, path, t in tensors.values()
         },
         "state": sorted(parts.state),
+        "guards": list(signature.guards),
         "arguments": list(signature.names),
         "in_spec": codec.encode_spec(signature.in_spec),
         "out_spec": codec.encode_spec(signature.out_spec),
@@ -75,7 +68,7 @@ def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> 
             (temporary / f"{name}.engine").write_bytes(engine.data)
         (temporary / files.PLAN).write_text(parts.plan.to_json())
         (temporary / files.GRAPH).write_text(json.dumps(description))
-        _write_weights(dict(tensors.values()), temporary / files.WEIGHTS)
+        _write_weights({key: t for key, _, t in tensors.values()}, temporary / files.WEIGHTS)
         files.write_manifest(
             temporary,
             libraries=tuple(files.Library(*item) for item in parts.versions.items()),
@@ -143,10 +136,11 @@ def check_compatible(
     if library == "tensorrt" and manifest.platform != host.platform_name():
         raise FolderError(f"its engines were built for {manifest.platform}, not {host.platform_name()}.")
     here, targets = f"{capability[0]}.{capability[1]}", manifest.target_compute_capabilities
-    if library == "tensorrt_rtx" and (here not in targets if targets else capability < (8, 0)):
+    by_default = capability in ((8, 0), (8, 6), (8, 9)) or capability >= (12, 0)
+    if library == "tensorrt_rtx" and not (here in targets if targets else by_default):
         raise FolderError(
-            f"its engines are for compute capability {', '.join(targets) or '8.0 and later'}, and this GPU has "
-            f"{here}. Compile again with target_compute_capabilities=['{here}']."
+            f"its engines are for compute capability {', '.join(targets) or '8.0, 8.6, 8.9, 12.0 and later'}, and this GPU has "
+            f"{here}. Compile again for it, with target_compute_capabilities or standard TensorRT."
         )
 
 
@@ -166,13 +160,15 @@ def _assemble(
         tensors[key] = tensor.to(device)
     split = codec.decode_graph(data["graph"], device, tensors)
     inputs = []
-    for name, dtype, sizes, constant in codec.decode(data["inputs"]):
-        inputs.append(
-            Input(name, dtype, tuple(s if isinstance(s, int) else Size(*s) for s in sizes), constant)
-        )
+    for name, dtype, sizes, *rest in codec.decode(data["inputs"]):
+        inputs.append(Input(name, dtype, tuple(s if isinstance(s, int) else Size(*s) for s in sizes), *rest))
     names = tuple(map(codec.identifier, data["arguments"]))
     signature = Signature(
-        names, codec.decode_spec(data["in_spec"]), codec.decode_spec(data["out_spec"]), tuple(inputs)
+        names,
+        codec.decode_spec(data["in_spec"]),
+        codec.decode_spec(data["out_spec"]),
+        tuple(inputs),
+        tuple(data["guards"]),
     )
     for key in signature.in_spec.child(1).context:
         codec.identifier(key)
@@ -187,6 +183,7 @@ def _assemble(
             codec.attribute_path(data["tensors"][key]["name"] or f"_{key}"): t for key, t in tensors.items()
         },
         state=frozenset(data["state"]),
+        transient=frozenset(f"_{key}" for key, entry in data["tensors"].items() if not entry["name"]),
         origins=data["origins"],
         versions=dict(manifest.libraries),
         platform=manifest.platform,

@@ -17,7 +17,14 @@ from torch.export import ExportedProgram
 from trtsplit.converters import host
 from trtsplit.converters.cache import EngineCache
 from trtsplit.partitioners import torch_private as private
-from trtsplit.partitioners.errors import BuildError, FullCompilationError, ModelError, SettingsError, summary
+from trtsplit.partitioners.errors import (
+    BuildError,
+    FullCompilationError,
+    ModelError,
+    SettingsError,
+    StaleWeightsError,
+    summary,
+)
 from trtsplit.partitioners.options import Options
 from trtsplit.partitioners.origins import find_origins
 from trtsplit.partitioners.plan import Plan
@@ -60,10 +67,12 @@ def compile(
             raise SettingsError("fallback_data_dependent_ops=True contradicts require_full_compilation=True.")
         cache = None if steps.cache_dir is None else EngineCache(steps.cache_dir, steps.engine_cache_size)
         builder = Builder(build, cache, steps.build_workers, steps.progress)
-        job = Job(options, steps, build, builder, plan, peers)
+        job = Job(
+            options, steps, build, builder, plan, peers, model if isinstance(model, nn.Module) else None
+        )
         with job.timed("export", "Exporting"):
             job.program = export(model, args, kwargs, dynamic_shapes)
-    return CompiledModel(job.run(), steps.fallback_backend, job.run)
+    return CompiledModel(job.run(), steps.fallback_backend, job)
 
 
 def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
@@ -77,11 +86,12 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         raise ModelError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
     if args is None and not kwargs:
         raise ModelError("An nn.Module needs example inputs: trtsplit.compile(model, (x,)).")
+    args, kwargs = as_args(args), dict(kwargs or {})
     try:
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         with paused_gc():
-            return torch.export.export(
-                model, as_args(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
-            )
+            return torch.export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
     except Exception as error:
         hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
         if "data-dependent" in str(error):
@@ -89,6 +99,17 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         elif "Constraints violated" in str(error):
             hint = " ".join(str(error).partition("\n")[2].partition("The error above")[0].split())[:600]
         raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
+
+
+def _distinct(examples: Any) -> Any:
+    """Export would take one tensor, given twice as in ``attention(x, x, x)``, for one input."""
+    leaves, spec = private.pytree.tree_flatten(examples)
+    seen: set[int] = set()
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            leaves[i] = leaf.clone() if id(leaf) in seen else leaf
+            seen.add(id(leaf))
+    return private.pytree.tree_unflatten(leaves, spec)
 
 
 def as_args(args: Any) -> tuple[Any, ...]:
@@ -105,6 +126,7 @@ class Job:
     builder: Builder
     plan: Plan | None
     peers: Peers
+    source: nn.Module | None
     program: ExportedProgram = field(init=False)
     seconds: dict[str, float] = field(default_factory=dict)
     state: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -116,6 +138,35 @@ class Job:
         start = time.perf_counter()
         yield
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
+
+    def replace_weights(self, tensors: dict[str, Any]) -> None:
+        program = private.copy_program(self.program)
+        names = program.graph_signature
+        paths = {
+            **names.inputs_to_parameters,
+            **names.inputs_to_buffers,
+            **names.inputs_to_lifted_tensor_constants,
+        }
+        state = dict(self.state)
+        for node in program.graph.find_nodes(op="placeholder"):
+            if (path := paths.get(node.name)) is not None:
+                table = (
+                    state
+                    if path in state
+                    else program.state_dict
+                    if path in program.state_dict
+                    else program.constants
+                )
+                tensor, old = tensors.get(path, table[path]), node.meta["val"]
+                if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.shape) != (
+                    old.dtype,
+                    old.shape,
+                ):
+                    raise StaleWeightsError(
+                        f"{path} is no longer {old.dtype}{list(old.shape)}. Compile the model again."
+                    )
+                table[path] = tensor
+        self.program, self.state = program, state
 
     def run(self) -> Parts:
         from trtsplit.converters import internals, keys, lowering, runtime
@@ -134,7 +185,10 @@ class Job:
                 raise ModelError(
                     f"The weight {empty} is on the meta device. Load the weights, or use dryrun=True."
                 )
-            device = torch.device("cuda", trt.device.gpu_id) if host.has_gpu() and not empty else None
+            device = None
+            if host.has_gpu() and not empty:
+                device = _gpu_of(self.program) or torch.device("cuda", trt.device.gpu_id)
+                trt.device.gpu_id = device.index
             with self.timed("lower", "Lowering"), paused_gc():
                 skip = (
                     [entry.subject for entry in self.plan.recovered if entry.stage == "lowering"]
@@ -153,7 +207,7 @@ class Job:
         self.peers.agree(plan.layout_digest)
         split.warn()
         warn_recovered(plan.recovered)
-        signature = Signature.of(split.module)
+        signature = Signature.of(lowered.gm, self.program)
         signature.warn_unbounded()
         origins = find_origins(self.program, lowered.gm)
         for entry in plan.healed:
@@ -168,6 +222,7 @@ class Job:
             device=device,
             weights={name: self.state.get(name, tensor) for name, tensor in weights.items()},
             state=frozenset(self.state),
+            transient=frozenset(weights.keys() - self.program.state_dict.keys()),
             origins={name: origins[name] for s in plan.segments for name in s.outputs if name in origins},
             versions=keys.versions(),
             platform=host.platform_name(),
@@ -223,10 +278,14 @@ class Job:
         return split, plan
 
 
+def _gpu_of(program: ExportedProgram) -> torch.device | None:
+    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    return next((value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda), None)
+
+
 def on_device(program: ExportedProgram, device: torch.device | None) -> ExportedProgram:
     """With a GPU, a model that was exported on the CPU moves there: engines run nowhere else."""
-    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    if device is None or any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs):
+    if device is None or _gpu_of(program):
         return program
     from torch.export.passes import move_to_device_pass
 

@@ -14,6 +14,8 @@ from trtsplit.partitioners.errors import SettingsError
 from trtsplit.partitioners.options import Options, check_count, check_flag
 from trtsplit.partitioners.plan import Plan
 
+from ._manifest import read_plan
+
 PLACEMENT = tuple(field.name for field in dataclasses.fields(Options))
 
 
@@ -70,7 +72,7 @@ def take_plan(settings: dict[str, Any], graph: fx.Graph | None = None) -> tuple[
     if plan is None:
         return None, options
     if isinstance(plan, str | os.PathLike):
-        plan = Plan.load(plan)
+        plan = read_plan(plan) if os.path.isdir(plan) else Plan.load(plan)
     if not isinstance(plan, Plan):
         raise SettingsError(f"plan must be a Plan or the path of one, not {type(plan).__name__}.")
     for name in named:

@@ -16,11 +16,14 @@ from trtsplit.partitioners.origins import origin_keys
 from trtsplit.partitioners.plan import Segment
 from trtsplit.partitioners.torch_private import pytree
 
+from ._calling import Signature
+from ._codec import encode_spec
 from ._compiled import CompiledModel, Parts, link, runner
 from ._pipeline import as_args, export, on_device
 
 # Relative and absolute tolerance. Engines use TF32 for float32 by default, which keeps about three digits.
-_TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 5e-2}
+_TOLERANCE = {"float16": 2e-2, "bfloat16": 5e-2}
+_MASK = 5e3
 _ENGINE_TOLERANCE, _PYTORCH_TOLERANCE = 5e-3, 1e-4
 
 
@@ -90,19 +93,20 @@ def verify(
         private.attach(reference, name, parts.weights[name].clone(), replace=True)
 
     def run(call: Any) -> tuple[Any, list[Any]]:
-        moved = pytree.tree_map_only(
+        """The results, and the inputs afterwards."""
+        copies = pytree.tree_map_only(
             torch.Tensor, lambda t: t.detach().to(parts.device, copy=True), (args, kwargs)
         )
-        inputs = parts.signature.flatten(*moved)
         with torch.random.fork_rng(devices=[parts.device] if parts.device else []), torch.no_grad():
             torch.manual_seed(0)
-            return pytree.tree_leaves(call(inputs, moved)), inputs
+            return pytree.tree_leaves(call(*copies)), parts.signature.flatten(*copies)
 
     recorder = _Recorder(reference, origin_keys(program.graph), set(parts.origins.values()))
+    eager = Signature.of(reference, program)
     try:
-        expected = run(lambda inputs, _: recorder.run(*inputs, enable_io_processing=False))
+        expected = run(lambda a, k: recorder.run(*eager.flatten(a, k), enable_io_processing=False))
         if isinstance(model, nn.Module) and not parts.state and parts.device is None:
-            expected = run(lambda _, moved: model(*moved[0], **moved[1]))  # export itself may have changed it
+            expected = run(lambda a, k: model(*a, **k))  # export itself may have changed it
     except Exception as error:
         raise ModelError(f"The eager model fails on these inputs: {summary(error)}") from error
     checked = {
@@ -111,7 +115,7 @@ def verify(
     split = link(parts, checked)
     for name in parts.state:
         private.attach(split, name, parts.weights[name].clone(), replace=True)
-    actual = run(lambda inputs, _: split(*inputs))
+    actual = run(lambda a, k: split(*parts.signature.flatten(a, k)))
     pairs = [(f"output {i}", a, b) for i, (a, b) in enumerate(zip(actual[0], expected[0]))]
     pairs += [
         (f"the input {i.name}", a, b) for i, a, b in zip(parts.signature.inputs, actual[1], expected[1])
@@ -120,10 +124,20 @@ def verify(
         (f"the buffer {n}", private.fetch(split, n), private.fetch(reference, n)) for n in sorted(parts.state)
     ]
     final = compare("outputs", pairs)._replace(compared=len(actual[0]))
-    if len(actual[0]) != len(expected[0]):
-        final = final._replace(problem=f"has {len(actual[0])} outputs, but eager has {len(expected[0])}")
+    if (found := _layout(parts.signature.out_spec)) != (wanted := _layout(eager.out_spec)):
+        final = final._replace(problem=f"DIVERGES: the outputs are laid out as {found}, not {wanted}")
     checks = (*(module.check for module in checked.values()), final)
     return Verification(parts.runs_engines, checks, next((c.name for c in checks if c.problem), None))
+
+
+def _layout(spec: Any) -> Any:
+    """The nesting and keys of a result, whatever its containers' classes."""
+
+    def plain(data: Any) -> Any:
+        items = [plain(item) for item in data["items"]] if data else "*"
+        return dict(zip(map(str, data["keys"]), items)) if data and "keys" in data else items
+
+    return str(plain(encode_spec(spec)))
 
 
 class _Recorder(fx.Interpreter):
@@ -145,10 +159,17 @@ class _Comparer:
     def __init__(self, parts: Parts, rtol: float | None, atol: float | None) -> None:
         self.rtol, self.atol = rtol, atol
         base = _ENGINE_TOLERANCE if parts.runs_engines else _PYTORCH_TOLERANCE
-        used = {node.dtype for node in parts.plan.nodes}
-        self.default = max(
-            [base, *(t for dtype, t in _TOLERANCE.items() if str(dtype).removeprefix("torch.") in used)]
-        )
+        # A value is as precise as the coarsest dtype on the way to it.
+        self.by_node: dict[str, float] = {}
+        for node in parts.plan.nodes:
+            self.by_node[node.name] = max(
+                _TOLERANCE.get(node.dtype, base), *map(self.by_node.__getitem__, node.inputs), base
+            )
+        self.by_tensor: dict[int, tuple[Any, float]] = {}
+        self.default = max(self.by_node.values(), default=base)
+
+    def note(self, name: str, value: Any) -> None:
+        self.by_tensor[id(value)] = (value, self.by_node[name])
 
     def __call__(self, name: str, pairs: list[tuple[str, Any, Any]]) -> Check:
         worst, problem = 0.0, ""
@@ -170,10 +191,13 @@ class _Comparer:
         a, b = actual.to("cpu", wide), expected.to("cpu", wide)
         if expected.is_floating_point() or expected.is_complex():
             # Rounding errors grow with a tensor's scale, and show on its smallest elements too.
-            scale = b.abs().nan_to_num(0, 0, 0)
-            typical = float(scale[scale < 1e30].square().mean().sqrt().nan_to_num(0))
-            rtol = self.default if self.rtol is None else self.rtol
-            atol = self.default * max(typical, 1e-6) if self.atol is None else self.atol
+            # The median, without zeros and masks such as -1e9, is that scale.
+            sizes = b.abs().flatten()
+            ordinary = sizes[(sizes > 0) & (sizes < _MASK)]
+            typical = float(ordinary.median()) if ordinary.numel() else 0.0
+            tolerance = self.by_tensor.get(id(actual), (None, self.default))[1]
+            rtol = tolerance if self.rtol is None else self.rtol
+            atol = 2 * tolerance * max(typical, 1e-6) if self.atol is None else self.atol
             close = torch.isclose(a, b, rtol=rtol, atol=atol, equal_nan=True)
         else:
             close = actual.cpu() == expected.cpu()
@@ -203,6 +227,8 @@ class _Checked(nn.Module):
         result = self.run(*inputs)
         outputs = dict(zip(segment.outputs, [result] if len(segment.outputs) == 1 else result))
         pairs = []
+        for name, actual in outputs.items():
+            self.compare.note(name, actual)
         if segment.engine and parts.runs_engines and parts.engine_weights:
             twin = parts.split.get_submodule(segment.name)(*inputs)
             pairs += [

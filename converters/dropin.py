@@ -14,6 +14,8 @@ from typing import Any
 from torch import fx
 
 from trtsplit.partitioners import selectors
+from trtsplit.partitioners import torch_private as private
+from trtsplit.partitioners.errors import BuildError
 from trtsplit.partitioners.options import Options
 from trtsplit.partitioners.split import Split, paused_gc
 from trtsplit.partitioners.table import PLACED
@@ -121,6 +123,10 @@ def patched(
         wrap(internals.PARTITIONING, "global_partition", lambda _: adapt(global_))
         for module in internals.LOWERING_CALLERS:
             wrap(module, "post_lowering", _keeping_effects)
+        compiler, refit, backend = internals.LOWERING_CALLERS
+        for module in (compiler, refit):
+            wrap(module, "pre_export_lowering", _keeping_draws)
+        wrap(backend, "repair_input_aliasing", _refusing_lost_writes)
         for module, name in internals.COMPILE_NAMES:
             wrap(module, name, _carrying_modules)
         # Torch-TensorRT leaves its last settings in the registry, where they would steer later calls.
@@ -132,7 +138,36 @@ def _keeping_effects(post_lowering: Callable[..., fx.GraphModule]) -> Callable[.
     @functools.wraps(post_lowering)
     def call(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> fx.GraphModule:
         # Torch-TensorRT has its own ways with mutated buffers and with collectives; those stay its own.
+        if lost := gm.meta.get(internals.UNWRITTEN_BUFFERS_KEY):
+            log.warning(
+                "Torch-TensorRT doesn't write back the buffers %s between calls; trtsplit.compile does.", lost
+            )
         return shielding.shielded(gm, lambda gm: post_lowering(gm, *args, **kwargs), inputs_only=True)
+
+    return call
+
+
+def _keeping_draws(pre_export_lowering: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(pre_export_lowering)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        program = private.copy_program(pre_export_lowering(*args, **kwargs))
+        shielding.anchor_draws(program.graph_module)
+        return program
+
+    return call
+
+
+def _refusing_lost_writes(clone_inputs: Callable[..., Any]) -> Callable[..., Any]:
+    """The torch.compile backend clones every input, which loses writes. On an error it runs the graph in PyTorch."""
+
+    @functools.wraps(clone_inputs)
+    def call(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        if name := shielding.written_input(gm):
+            raise BuildError(
+                f"The graph writes to {name} in place, which Torch-TensorRT's torch.compile backend would lose. "
+                "Use trtsplit.compile for this model."
+            )
+        return clone_inputs(gm, *args, **kwargs)
 
     return call
 

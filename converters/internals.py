@@ -47,6 +47,8 @@ COMPILE_NAMES = [(_from("dynamo"), "compile"), (_from("_compile"), "dynamo_compi
 
 #: Set on a node, this stops its converter from updating an engine's input in place.
 NO_ALIAS_KEY = "_trt_no_kv_alias"
+#: In a module's meta, the mutated buffers that ``dynamo.compile`` won't write back.
+UNWRITTEN_BUFFERS_KEY = "_copyback_mutation_buffers"
 
 
 def post_lowering_passes() -> list[Callable[[fx.GraphModule, Any], fx.GraphModule]]:

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from trtsplit.partitioners import selectors
 from trtsplit.partitioners import torch_private as private
-from trtsplit.partitioners.errors import ModelError, summary
+from trtsplit.partitioners.errors import BuildError, ModelError, summary
 from trtsplit.partitioners.options import Options
 from trtsplit.partitioners.plan import Recovered
 from trtsplit.partitioners.traits import TraitsCache, traits_of
@@ -64,11 +64,18 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
     except Exception as error:
         note("pre_export_lowering", error)
         prepared = private.copy_program(program)
+    private.forget_guards(prepared)  # the compiled model checks them; torch fails on those of **kwargs
     shielding.anchor_draws(prepared.graph_module)
     try:
         source = private.unlifted(prepared.run_decompositions(decomposition_table(settings, options)))
     except Exception as error:
-        raise ModelError(f"The exported model can't be decomposed into ATen ops: {summary(error)}") from error
+        shared = "expected compiled_fn" in str(error)
+        hint = " It writes to a buffer or input that shares memory with another; clone one of them." * shared
+        raise ModelError(
+            f"The exported model can't be decomposed into ATen ops: {summary(error)}.{hint}"
+        ) from error
+    weights = {name: t for name, t in source.state_dict(keep_vars=True).items() if not t.is_inference()}
+    versions = {name: private.version_of(tensor) for name, tensor in weights.items()}
 
     passes = [
         p
@@ -84,6 +91,12 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
             gm = shielding.shielded(gm, lambda gm: _run(gm, passes, settings), _forced(gm, options))  # noqa: B023
             break
         except _PassFailed as failure:
+            for name, tensor in weights.items():
+                if private.version_of(tensor) != versions[name]:
+                    raise BuildError(
+                        f"The lowering pass {_name(failure.culprit)} failed after the weight {name} was changed in place, "
+                        "so the model is damaged. Load it again."
+                    ) from failure.__cause__
             if failure.__cause__ is not None:
                 note(_name(failure.culprit), failure.__cause__)
             passes = [p for p in passes if p is not failure.culprit]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import operator
 import re
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -66,6 +68,7 @@ def _tensorrt_errors() -> Iterator[list[str]]:
             internals.BUILD_LOG.filters = [f for f in internals.BUILD_LOG.filters if f is not divert]
 
 
+_TENSOR_LIKE = (trt.ITensor, torch.Tensor, np.ndarray, np.generic, int, float)
 _ERROR_PREFIX = re.compile(r"^(\S+: )?Error Code \d+: ")
 _filters_lock = threading.Lock()
 _timing_cache_lock = threading.Lock()
@@ -160,8 +163,8 @@ class Network(internals.TRTInterpreter):
             log.debug("Converting %s failed:", node.name, exc_info=True)
             return None, " ".join([summary(error), *self.errors[:1]])
         expected: Any = node.meta.get("val")
-        if result is None and isinstance(expected, torch.Tensor):
-            return None, "the converter returned None"
+        if isinstance(expected, torch.Tensor) and not isinstance(result, _TENSOR_LIKE):
+            return None, f"the converter returned {type(result).__name__} for a tensor"
         pairs = (
             zip(result, expected) if all(isinstance(x, tuple | list) for x in (result, expected)) else None
         )
@@ -191,6 +194,9 @@ class Network(internals.TRTInterpreter):
 
     def _fault(self, node: fx.Node, error: str, victim: fx.Node | None = None) -> None:
         context = (node.name, victim.name) if victim else ()
+        if node.target is operator.getitem:  # it only hands on what the tuple's converter made
+            node = node.all_input_nodes[0]
+            context = context and (node.name, *context)
         self.faults.setdefault(node.name, Fault(node.name, "converter", error[:600], context))
 
     def _dummy(self, value: Any) -> Any:

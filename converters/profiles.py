@@ -34,7 +34,7 @@ def symbol_span(low: Any, high: Any, example: int | None) -> tuple[int, int, int
 
 def bindings(segment: fx.GraphModule, truncate_double: bool) -> list[Binding]:
     """Every size is taken at the same three points, so that the inputs agree with each other."""
-    sizes: dict[Any, torch.SymInt] = {}
+    sizes: dict[Any, Any] = {}
     for node in segment.graph.nodes:
         value = node.meta.get("val")
         if isinstance(value, torch.Tensor) and private.is_symbolic(value):

@@ -67,6 +67,8 @@ def build_settings(given: Mapping[str, Any], others: Iterable[str] = ()) -> Buil
             chosen[name] = _checked(name, value, getattr(defaults, name))
         elif name != _TARGETS:
             raise unknown_setting(name, [*known, *others, _TARGETS])
+    if chosen.get("strip_engine_weights"):
+        raise SettingsError("strip_engine_weights=True would leave engines that nothing refits. Drop it.")
     targets = _targets(given.get(_TARGETS))
     if _TARGETS in known and internals.IS_RTX and (targets or not host.has_gpu()):
         chosen[_TARGETS] = list(targets or _DEFAULT_TARGETS)  # 2.15 would ask for the current GPU

@@ -14,6 +14,7 @@ from torch import fx
 
 from trtsplit.partitioners import torch_private as private
 from trtsplit.partitioners.traits import TraitsCache, draws, inner_effects, traits_of, written
+from trtsplit.partitioners.values import value_of
 
 _TOKEN = "_trtsplit_token"
 _STATE = "_trtsplit_state"
@@ -42,6 +43,26 @@ def effectful(gm: fx.GraphModule) -> dict[fx.Node, list[fx.Node]]:
             if targets or inner or traits.effect or (traits.random and draws(node, traits)):
                 found[node] = targets
     return found
+
+
+def written_input(gm: fx.GraphModule) -> str | None:
+    """The name of an input that a Dynamo or ATen graph writes to, directly or through a view."""
+
+    def memory(node: Any) -> int | None:
+        value = value_of(node) if isinstance(node, fx.Node) else None
+        return private.storage_id(value) if isinstance(value, torch.Tensor) else None
+
+    inputs, cache = (
+        {memory(node): node.name for node in gm.graph.find_nodes(op="placeholder")},
+        TraitsCache(gm),
+    )
+    inputs.pop(None, None)
+    for node in gm.graph.nodes:
+        if node.op.startswith("call_") and (traits := cache(node)).writes:
+            for target in written(node, traits, gm):
+                if memory(target) in inputs:
+                    return inputs[memory(target)]
+    return None
 
 
 def is_complex(node: fx.Node) -> bool:

@@ -18,7 +18,8 @@ from torch import fx, nn
 from . import torch_private as private
 from . import traits as op_traits
 from . import values
-from .table import CONSTANT, DEAD, INPUT, OUTPUT, PLACED, Cause
+from .strides import MAY_COPY, Strides
+from .table import CONSTANT, INPUT, OUTPUT, PLACED, Cause
 
 if TYPE_CHECKING:
     from .reader import Reading
@@ -37,6 +38,7 @@ _TEXT = {
 class Effects:
     chain: list[int] = field(default_factory=list)  # rows that keep their order among themselves
     writes: dict[int, list[Any]] = field(default_factory=dict)  # row -> the nodes or buffers written
+    draws: list[int] = field(default_factory=list)
     switches: list[int] = field(default_factory=list)
     layout_reads: list[int] = field(default_factory=list)
 
@@ -70,6 +72,8 @@ def find(reading: Reading, special: list[int]) -> Effects:
             found.chain.append(row)
         if targets:
             found.writes[row] = targets
+        if kind == "random":
+            found.draws.append(row)
         if kind == "mode":
             found.switches.append(row)
         if traits.reads_layout:
@@ -88,10 +92,12 @@ def order(reading: Reading, found: Effects) -> None:
         after[later].append(earlier)
     if found.switches:
         _order_switches(reading, set(found.switches), after)
-    pinned = [used for row in found.layout_reads for used in _layout_inputs(reading, row)]
+    strides = Strides(reading)
+    strides.pin_readers(found.layout_reads)
+    drawn_like = [inputs[0] for row in found.draws if (inputs := reading.table.inputs[row])]
+    strides.pin([row for row in drawn_like if not strides.is_dense(row)])  # draws fill memory in order
     if found.writes:
-        pinned += _order_writes(reading, found.writes, after)
-    _keep_layouts(reading, pinned)
+        strides.pin([row for row in _order_writes(reading, found.writes, after) if not strides.is_dense(row)])
     reading.table.after.update((row, sorted(set(rows) - {row})) for row, rows in sorted(after.items()))
 
 
@@ -114,39 +120,6 @@ def _order_switches(reading: Reading, switches: set[int], after: dict[int, list[
                 reading.refuse(
                     row, Cause("mode", "autocast", "it runs under autocast, which picks its dtype")
                 )
-
-
-def _is_view(reading: Reading, row: int) -> bool:
-    traits = reading.traits[row]
-    return traits is not None and traits.aliases and reading.table.roles[row] in PLACED
-
-
-def _is_dense(reading: Reading, row: int) -> bool:
-    tensors = private.pytree.tree_leaves(reading.values[row])
-    return all(values.is_dense(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor))
-
-
-def _layout_inputs(reading: Reading, row: int) -> list[int]:
-    """The input of an op that looks at strides, unless a copy of it would look the same."""
-    source = reading.table.inputs[row][0]
-    if reading.table.roles[row] == DEAD or (_is_dense(reading, source) and not _is_view(reading, source)):
-        return []
-    reading.refuse(row, Cause("layout", "", "it reads its input's strides, which an engine doesn't keep"))
-    return [source]
-
-
-def _keep_layouts(reading: Reading, rows: list[int]) -> None:
-    """Keep ``rows`` in PyTorch, with the nodes that their strides come from."""
-    cause = Cause("layout", "", "a later op depends on its strides, which an engine doesn't keep")
-    seen = set(rows)
-    for row in rows:
-        if reading.table.roles[row] in PLACED:
-            reading.refuse(row, cause)
-            for used in reading.table.inputs[row]:
-                shared = _is_view(reading, row) and _is_view(reading, used)
-                if used not in seen and (shared or not _is_dense(reading, used)):
-                    seen.add(used)
-                    rows.append(used)
 
 
 def _aliased_inputs(reading: Reading, row: int, writes: dict[int, list[Any]]) -> list[int]:
@@ -220,6 +193,8 @@ def _order_writes(reading: Reading, writes: dict[int, list[Any]], after: dict[in
                 reads[region].append(row)
 
     cause = Cause("alias", "", "it is a view of a tensor that is later written in place")
+    # Whether these share the memory depends on its strides.
+    undecided = {memory[row] for row in parents if (t := reading.traits[row]) and t.word in MAY_COPY}
     pinned = []
     for row in range(len(roles) - 1, -1, -1):
         if roles[row] not in PLACED or row not in memory.parents or row in writes:
@@ -232,6 +207,6 @@ def _order_writes(reading: Reading, writes: dict[int, list[Any]], after: dict[in
         if following < len(rows) and rows[following] <= last_use[row]:
             if row in parents:
                 reading.refuse(row, cause)
-            elif not _is_dense(reading, row):  # whether reshape or contiguous copies depends on strides
+            elif memory[row] in undecided or reading.values[row] is not values.MISSING:
                 pinned.append(row)
     return pinned

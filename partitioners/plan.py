@@ -16,7 +16,7 @@ from . import schema
 from .errors import PlanError, SettingsError
 from .files import write_atomically
 from .options import Options
-from .table import COMPUTE, PLACED, ROLES, Block, Cause, Group, Table
+from .table import COMPUTE, CONSTANT, PLACED, ROLES, SIZE, Block, Cause, Group, Table
 from .validate import validate
 
 if TYPE_CHECKING:
@@ -263,8 +263,10 @@ def _check(plan: Plan) -> None:
         raise PlanError(f'partitioner must be "fast" or "global", not {plan.partitioner!r}.')
     roles: dict[str, str] = {}
     for node in plan.nodes:
-        if node.name in roles or node.role not in ROLES:
-            raise PlanError(f"node {node.name!r} is listed twice or has an unknown role.")
+        if node.name in roles:
+            raise PlanError(f"node {node.name!r} is listed twice.")
+        if node.role not in ROLES:
+            raise PlanError(f"node {node.name!r} has the unknown role {node.role!r}.")
         for name in (*node.inputs, *node.after, *filter(None, [node.owner])):
             if name not in roles:
                 raise PlanError(f"node {node.name!r} refers to {name!r}, which doesn't come before it.")
@@ -285,6 +287,15 @@ def _check(plan: Plan) -> None:
             if (plan.node(name).reason is None) != segment.engine:
                 raise PlanError(f"node {name!r} must have a reason exactly if it is in PyTorch.")
     validate(table_of(plan), blocks_of(plan), plan.settings)
+    leaving = {name for segment in plan.segments for name in segment.inputs}
+    leaving.update(name for node in plan.nodes[-1:] for name in node.inputs)
+    for segment in plan.segments:
+        read = {used for name in segment.nodes for used in plan.node(name).inputs}.difference(segment.nodes)
+        # Sizes may be worked out inside, from a value that nothing else there reads.
+        extra = () if any(roles[name] == SIZE for name in read) else set(segment.inputs) - read
+        missing = {name for name in read if roles[name] not in (CONSTANT, SIZE)}.difference(segment.inputs)
+        if extra or missing or leaving.intersection(segment.nodes) != set(segment.outputs):
+            raise PlanError(f"the inputs or outputs of {segment.name} don't match its nodes.")
 
 
 def segment_name(position: int, engine: bool) -> str:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from .problem import Problem, Value
 
 MAX_VARIABLES = 40_000  # for the whole graph, counting equal parts once
+MAX_CHOICES = 60_000  # of a later level for a unit, in all the programs that are written out
 MAX_BRANCHING_VARIABLES = 6_000  # for a part whose relaxation isn't whole already
 MAX_SIMPLEX_ITERATIONS = 100_000
 MAX_BRANCHES = 200
@@ -44,11 +45,14 @@ class _Part:
 def choose_levels(problem: Problem, windows: Windows, block_size: int) -> tuple[list[int], bool]:
     """The levels with the least engine I/O, and whether that is proven."""
     levels, proven, budget = list(windows.first), True, MAX_VARIABLES
+    choices_left = MAX_CHOICES
     solved: dict[object, tuple[list[bool] | None, bool]] = {}
     for part in _parts(problem, windows, block_size):
         solution = None
         exact = False
-        if _size(part, windows) <= MAX_VARIABLES:
+        size = _size(part, windows)
+        if size <= min(MAX_VARIABLES // 2, choices_left):
+            choices_left -= size
             program = _Program(problem, windows, part)
             key = (tuple(program.costs), tuple(program.rows))
             if key not in solved and len(program.costs) <= budget:

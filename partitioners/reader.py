@@ -83,6 +83,7 @@ class Reading:
         self._sizes_float = not any(t.reshapes_in_place for row in special if (t := self.traits[row]))
         self._read()
         found = effects.find(self, special)
+        self.writers = found.writes.keys()
         self._drop_dead(found.rows)
         effects.order(self, found)
         self._find_inputless()

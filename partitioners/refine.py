@@ -34,8 +34,10 @@ def refine(problem: Problem, levels: list[int], block_size: int) -> list[int]:
     if not movers:
         return levels
     state = _State(problem, levels, movers, block_size, top)
-    for _ in range(_ROUNDS):  # the walk leaves every unit early, so a pass that saves nothing is the last
-        if not (state.sweep(free, later=True) and state.sweep(free[::-1], later=False)):
+    for _ in range(_ROUNDS):
+        later, earlier = state.sweep(free, later=True), state.sweep(free[::-1], later=False)
+        # Going later again can only help if something has moved back, or was held back by the block size.
+        if not (earlier or (later and state.held_back)):
             break
     return state.levels
 
@@ -107,7 +109,7 @@ class _State:
             for unit in (value.maker, *value.readers):
                 if unit in movers:
                     self.touches[unit].append((traffic, unit == value.maker))
-        self.block_size = block_size
+        self.block_size, self.held_back = block_size, False
 
     def move(self, unit: int, level: int) -> int:
         old, self.levels[unit] = self.levels[unit], level
@@ -131,7 +133,10 @@ class _State:
             else:
                 new = max([levels[other] for other in ahead[unit]], default=0)
                 new += (new ^ old) & 1
-            if new == old or (old & 1 and ops[old] - problem.ops[unit] < self.block_size):
+            if new == old:
+                continue
+            if old & 1 and ops[old] - problem.ops[unit] < self.block_size:
+                self.held_back = True
                 continue
             ops[old] -= problem.ops[unit]
             cluster = _Cluster()

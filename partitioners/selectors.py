@@ -38,6 +38,8 @@ def _op_name(op: Any, graph: fx.Graph | None) -> str:
     target = find_op(op) if isinstance(op, str) else op
     if isinstance(target, OpOverload):
         return str(target)
+    if isinstance(target, type | nn.Module):
+        raise SettingsError(f"torch_executed_ops takes ops; put the module {op!r} in torch_executed_modules.")
     if callable(target):
         return traits_of(target).packet
     if not isinstance(op, str):
@@ -171,7 +173,7 @@ def _class_name(kind: Any) -> str:
 
 
 def _with_subclasses(name: str) -> set[str]:
-    root, *rest = name.split(".")
+    root, *rest = re.sub(r"^nn\.", "torch.nn.", name).split(".")
     kind = _CLASSES.get(name) or (_follow(sys.modules.get(root), rest) if rest else None)
     kinds = [kind] if isinstance(kind, type) and issubclass(kind, nn.Module) else []
     for known in kinds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from . import torch_private as private
 from .boundaries import Boundary
 from .plan import segment_name
 from .reader import Reading
+from .strides import needing_dense_input
 from .table import CONSTANT, INPUT, SIZE, Block
 from .torch_private import GraphWriter
 from .values import MISSING
@@ -20,7 +22,8 @@ from .values import MISSING
 def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], inline: bool) -> fx.GraphModule:
     """The split module. With ``inline``, only engines are children and other nodes stay in its graph."""
     gm, nodes, roles = reading.gm, reading.nodes, reading.table.roles
-    top = _Scope(reading, hide_graphs=inline)
+    densify = needing_dense_input(reading, blocks)
+    top = _Scope(reading, densify, hide_graphs=inline)
     names = [segment_name(position, block.engine) for position, block in enumerate(blocks)]
     top.reserved = set(names)
     for row, role in enumerate(roles):
@@ -33,7 +36,7 @@ def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], in
                 top.copy(row)
             continue
         top.provide(boundary.inputs)
-        top.attributes[name] = segment_module(reading, block, boundary)
+        top.attributes[name] = segment_module(reading, block, boundary, densify)
         call = top.writer.add(
             name, "call_module", name, tuple(top.env[nodes[row]] for row in boundary.inputs), {}
         )
@@ -56,8 +59,10 @@ def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], in
     return split
 
 
-def segment_module(reading: Reading, block: Block, boundary: Boundary) -> fx.GraphModule:
-    scope, nodes = _Scope(reading), reading.nodes
+def segment_module(
+    reading: Reading, block: Block, boundary: Boundary, densify: Collection[int] = ()
+) -> fx.GraphModule:
+    scope, nodes = _Scope(reading, densify), reading.nodes
     env, add = scope.env, scope.writer.add
     for row in boundary.inputs:
         name = nodes[row].name
@@ -85,8 +90,8 @@ def segment_module(reading: Reading, block: Block, boundary: Boundary) -> fx.Gra
 class _Scope:
     """One graph being written: the copies made so far, and the attributes that they name."""
 
-    def __init__(self, reading: Reading, hide_graphs: bool = False) -> None:
-        self.reading, self.hide_graphs = reading, hide_graphs
+    def __init__(self, reading: Reading, densify: Collection[int], hide_graphs: bool = False) -> None:
+        self.reading, self.densify, self.hide_graphs = reading, densify, hide_graphs
         self.writer = GraphWriter()
         self.env: dict[fx.Node, fx.Node] = {}
         self.attributes: dict[str, Any] = {}
@@ -110,6 +115,13 @@ class _Scope:
         new = self.env[node] = self.writer.copy(
             node, self.env.__getitem__, self.name(row) if self.reserved else None
         )
+        if row in self.densify:
+            source = new.all_input_nodes[0]
+            with self.writer.graph.inserting_before(new):
+                dense = self.writer.graph.create_node(
+                    "call_function", torch.ops.aten.contiguous.default, (source,), name=f"{new.name}_dense"
+                )
+            new.replace_input_with(source, self.describe(dense, reading.table.inputs[row][0]))
         if node.op == "call_function":
             if "val" not in node.meta:
                 self.describe(new, row)

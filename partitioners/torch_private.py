@@ -269,6 +269,13 @@ def copy_program(program: torch.export.ExportedProgram) -> torch.export.Exported
     """A copy whose graph and tables may be changed. It shares the weights."""
     twin = copy.copy(program)
     twin._graph_module = copy_module(program.graph_module)
+    owners: list[Any] = [twin._graph_module]
+    for owner in owners:  # the graphs of higher-order ops too
+        for name, child in list(owner._modules.items()):
+            if isinstance(child, fx.GraphModule):
+                child = copy_module(child)
+                owner._modules[name] = child = fx.GraphModule(child, child.graph)
+                owners.append(child)
     twin._graph_signature = copy.deepcopy(program.graph_signature)
     twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
     twin._graph_module._register_replace_node_hook(twin._graph_signature.get_replace_hook())
@@ -306,3 +313,37 @@ def find_container(name: str, saved: str | None) -> tuple[type, Any] | None:
         if f"{kind.__module__}.{kind.__qualname__}" == name:
             return kind, json.loads(saved or "")
     return None
+
+
+def slots(module: Any, path: str) -> list[tuple[dict[str, Any], str]]:
+    """The dict and key that hold each step of ``path``; empty if there is no such attribute."""
+    found = []
+    for name in path.split("."):
+        fields = getattr(module, "__dict__", {})
+        registries = [*(fields.get(kind, {}) for kind in ("_modules", "_parameters", "_buffers")), fields]
+        registry = next((registry for registry in registries if name in registry), None)
+        if registry is None:
+            return []
+        found.append((registry, name))
+        module = registry[name]
+    return found
+
+
+def hold_only(module: nn.Module, tensors: dict[str, torch.Tensor], transient: Iterable[str]) -> None:
+    """Make ``tensors`` all that ``module`` holds. Those in ``transient`` stay out of its state dict."""
+    for registry in (module._modules, module._parameters, module._buffers):
+        registry.clear()
+    for path, tensor in tensors.items():
+        attach(module, path, tensor)
+    for path in transient:
+        parent, _, name = path.rpartition(".")
+        module.get_submodule(parent)._non_persistent_buffers_set.add(name)
+
+
+def guard_texts(program: torch.export.ExportedProgram) -> list[str]:
+    """What export assumed of the inputs' sizes, as Python expressions."""
+    return list(program._guards_code or ())
+
+
+def forget_guards(program: torch.export.ExportedProgram) -> None:
+    program._guards_code = []

@@ -82,10 +82,8 @@ class TraitsCache:
         key = id(target) if node.op == "call_function" else (node.op, target)
         traits = self._known.get(key)
         if traits is None:
-            if node.op == "call_module":
-                traits = _of_module(private.fetch(self._gm, str(target)))
-            else:
-                traits = traits_of(target)
+            module = private.fetch(self._gm, str(target)) if node.op == "call_module" else None
+            traits = traits_of(target) if module is None else _of_module(module)
             self._known[key] = traits
         return traits
 
@@ -192,12 +190,17 @@ def _of_module(module: nn.Module) -> Traits:
         noisy = "Dropout" in kind.__name__ or isinstance(module, nn.RReLU)
         traits.view = isinstance(module, _VIEW_MODULES)
         in_place = bool(getattr(module, "inplace", False))
-        traits.writes = in_place or (module.training and any(True for _ in module.buffers()))
+        traits.writes = in_place or bool(_own_writes(module))
         traits.aliases = traits.view or noisy or in_place
         traits.random = module.training and (noisy or bool(getattr(module, "dropout", 0)))
         traits.random |= "Fractional" in kind.__name__
         traits.tuple = isinstance(module, nn.RNNBase | nn.MultiheadAttention)
     return _finish(traits)
+
+
+def _own_writes(module: nn.Module) -> list[Any]:
+    renormalised = [module.weight] if getattr(module, "max_norm", None) is not None else []
+    return [*(module.buffers() if module.training else ()), *renormalised]
 
 
 def aten_packet(word: str) -> OpOverloadPacket | None:
@@ -240,8 +243,7 @@ def written(node: fx.Node, traits: Traits, gm: fx.GraphModule) -> list[Any]:
     values: list[Any] = []
     if node.op == "call_module":
         module = private.fetch(gm, str(target))
-        own = list(module.buffers()) if module.training else []
-        return own + _nodes_in(node.args[:1] if getattr(module, "inplace", False) else ())
+        return _own_writes(module) + _nodes_in(node.args[:1] if getattr(module, "inplace", False) else ())
     if traits.word in _NORMS:
         named = _arguments(node)
         if named.get("training", named.get("use_input_stats", True)):
@@ -260,6 +262,8 @@ def written(node: fx.Node, traits: Traits, gm: fx.GraphModule) -> list[Any]:
         if in_place or node.kwargs.get("inplace") or traits.effect == "collective":
             values = list(node.args[:1]) or list(node.kwargs.values())[:1]
         values.append(node.kwargs.get("out"))
+        if node.kwargs.get("max_norm") is not None:  # embedding renormalises its weight
+            values += node.args[1:2]
     return _nodes_in(values)
 
 

@@ -31,7 +31,7 @@ class _Walk:
         self.gathered: dict[int, None] = {}
         self.gathered_ops = 0
         self.blocked: dict[int, int] = {}  # PyTorch unit -> how many gathered units it waits for
-        self.lenders: list[int] = []  # units of finished engines that might move to a later one
+        self.lenders: list[int] = []  # placed units that might move later, in dependency order
         self.spare: dict[int, int] = {}  # engine level -> ops above the block size
 
     def run(self) -> list[int]:
@@ -60,6 +60,7 @@ class _Walk:
                 continue
             else:
                 self.levels[unit] = self.level
+                self.lenders.append(unit)
             for succ in succs[unit]:
                 unseen[succ] -= 1
                 if not unseen[succ]:
@@ -94,25 +95,37 @@ class _Walk:
         return (list(self.gathered), self.gathered_ops) if best is None else (best, best_cost)
 
     def borrow(self) -> bool:
-        """Fill the gathered engine from earlier ones, if they can spare enough."""
-        ops, levels = self.problem.ops, self.levels
+        """Fill the gathered engine from earlier ones, if they can spare enough.
+
+        PyTorch work that reads a borrowed unit, and that nothing needs yet, moves behind this engine.
+        """
+        problem, levels = self.problem, self.levels
         needed = self.block_size - self.gathered_ops
         taken: dict[int, None] = {}
         while needed > 0 and self.lenders and len(taken) < _REACH:
             unit = self.lenders.pop()  # last first, so a unit's successors are judged before it
-            movable = all(levels[s] < 0 or s in taken for s in self.problem.succs[unit])
-            if movable and self.spare[levels[unit]] >= ops[unit]:
-                self.spare[levels[unit]] -= ops[unit]
-                needed -= ops[unit]
+            succs = problem.succs[unit]
+            if not all(levels[s] < 0 or s in taken for s in succs):
+                continue
+            if not levels[unit] & 1:
+                if not any(s in self.gathered or (s in taken and levels[s] & 1) for s in succs):
+                    taken[unit] = None
+            elif self.spare[levels[unit]] >= problem.ops[unit]:
+                self.spare[levels[unit]] -= problem.ops[unit]
+                needed -= problem.ops[unit]
                 taken[unit] = None
-        if needed > 0:
-            for unit in reversed(taken):
-                self.spare[levels[unit]] += ops[unit]
+        for unit in reversed(taken):
+            if needed > 0:
                 self.lenders.append(unit)
-            return False
-        self.gathered = dict.fromkeys([*reversed(taken), *self.gathered])
-        self.gathered_ops = self.block_size - needed
-        return True
+                if levels[unit] & 1:
+                    self.spare[levels[unit]] += problem.ops[unit]
+            elif levels[unit] & 1:
+                self.gathered[unit] = None
+            elif any(p in self.gathered or levels[p] > self.level for p in problem.preds[unit]):
+                levels[unit] = self.level + 2
+        if needed <= 0:
+            self.gathered, self.gathered_ops = dict.fromkeys(sorted(self.gathered)), self.block_size - needed
+        return needed <= 0
 
     def give_up(self, units: list[int]) -> None:
         ready = []

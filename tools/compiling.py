@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ MODEL_HELP = "a .pt2, file.py:function, module:function, torchvision:NAME, timm:
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("compile", help="build a model's engines and save one folder to ship")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write")
     parser.add_argument("--dryrun", action="store_true", help="place the model, but build and write nothing")
     parser.add_argument(
         "--no-engine-weights", action="store_true", help="leave out the PyTorch copy of the engines' weights"
@@ -60,6 +61,10 @@ def _source(args: argparse.Namespace, model: str, tensorrt: bool = True) -> Iter
 
     session = host.session() if tensorrt or host.is_installed() else contextlib.nullcontext()
     with contextlib.redirect_stdout(sys.stderr), session:
+        # It logs a trace for an error that it then raises.
+        logging.getLogger("torch._subclasses.fake_tensor").setLevel(
+            logging.NOTSET if args.verbose else logging.CRITICAL
+        )
         for place in args.imports:
             import_module(place)
         yield load_source(model, args.input, args.dynamic, not args.random_weights)
@@ -90,6 +95,8 @@ def _compile(args: argparse.Namespace) -> int:
     if args.dryrun:
         print(headline(plan_model(args, args.model)))
         return 0
+    if args.output is None:
+        raise trtsplit.SettingsError("Name the folder to write with -o DIR, or pass --dryrun.")
     check_destination(Path(args.output))  # before the slow part
     with _source(args, args.model) as source:
         compiled = _compiled(args, source)

@@ -17,8 +17,10 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
+from trtsplit._calling import Signature
 from trtsplit.converters.host import quiet
 from trtsplit.partitioners.errors import MissingExtraError, ModelError, SettingsError, summary
+from trtsplit.partitioners.torch_private import unlifted
 
 from .flags import DynamicFlag, InputFlag
 
@@ -67,6 +69,10 @@ def load_source(
             source = source._replace(
                 args=tuple(t for n, t in made if not n), kwargs={n: t for n, t in made if n}
             )
+            if isinstance(source.model, ExportedProgram):  # its shapes are fixed, so the inputs must fit them
+                Signature.of(unlifted(source.model), source.model).flatten(
+                    source.args or (), source.kwargs or {}
+                )
     if source.args is None and not source.kwargs and not isinstance(source.model, ExportedProgram):
         raise ModelError(f"{text} gives no example inputs. Return {_RETURNS}, or pass --input.")
     return source._replace(dynamic_shapes=_dynamic_shapes(source, dynamic)) if dynamic else source

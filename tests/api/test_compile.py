@@ -190,7 +190,7 @@ def test_truncate_double_builds_float64_work():
         ),
         *(torch.ops.aten.tanh, torch.ops.aten.tanh.default, torch.tanh),
     ],
-    ids=str,
+    ids=range(9),
 )
 def test_op_spellings(spelling):
     plan = dry(Fn(lambda x: x.sin().tanh().cos()), torch_executed_ops=[spelling]).plan
@@ -412,3 +412,75 @@ def test_verify_leaves_state_and_generator_alone():
     assert trtsplit.verify(compiled, model, X) and trtsplit.verify(compiled, model, X)
     assert not compiled.state_dict()["0.total"].any() and not model[0].total.any()
     assert torch.equal(state, torch.get_rng_state())
+
+
+class Starred(nn.Module):
+    def forward(self, *args, **kwargs):
+        x, y = args[0]["x"], kwargs["y"]
+        return x.sin().sum() + y.sum() if x.shape[0] % 2 == 0 and x.shape[0] > y.shape[0] else x.sum()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_branches_on_sizes_are_checked_at_each_call(strict, tmp_path, warnings_logged):
+    def call(rows, others):
+        return ({"x": rnd(rows, 4)},), {"y": rnd(others, 4)}
+
+    (args, kwargs), shapes = call(6, 3), torch.export.ShapesCollection()
+    shapes[args[0]["x"]] = shapes[kwargs["y"]] = {0: Dim.AUTO}
+    program = torch.export.export(Starred(), args, kwargs, dynamic_shapes=shapes, strict=strict)
+    dry(program, None, dryrun=False).save(tmp_path)
+    loaded = trtsplit.load(tmp_path)
+    assert not any("can't check" in warning for warning in warnings_logged())
+    assert_matches(loaded, Starred(), *call(8, 5))
+    for args, kwargs in (call(7, 3), call(4, 5)):
+        with pytest.raises(trtsplit.ModelError, match="Export assumed"):
+            loaded(*args, **kwargs)
+
+
+def test_one_tensor_for_two_inputs():
+    model = Fn2(lambda q, k: q - 2 * k)
+    assert_matches(dry(model, (*X, *X)), model, (rnd(4, 4), rnd(4, 4, seed=1)))
+    compiled, both = dry(Fn2(lambda x, y: x.add_(1) * y), (*X, *X)), rnd(2, 4, 4)
+    assert compiled(both[0], both[1]).shape == (4, 4)
+    with pytest.raises(trtsplit.ModelError, match="shares memory"):
+        compiled(both[0], both[0])
+
+
+def test_replaced_weights_and_buffers_are_noticed_and_rebuilt():
+    model = nn.Sequential(nn.Linear(4, 4), Counter().eval())
+    model.register_buffer("unsaved", torch.ones(1), persistent=False)
+    compiled = dry(model)
+    assert compiled.state_dict().keys() == model.state_dict().keys()
+
+    def replace_state():
+        compiled.get_submodule("1").total, model[1].total = torch.ones(4), torch.ones(4)
+
+    for replace in (
+        lambda: setattr(model[0], "bias", nn.Parameter(rnd(4))),
+        lambda: model.__setitem__(0, nn.Linear(4, 4)),
+        replace_state,
+    ):
+        replace()
+        with pytest.raises(trtsplit.StaleWeightsError):
+            compiled(*X)
+        compiled.rebuild()
+        assert_matches(compiled, model, X)
+    twin, eager = copy.deepcopy(compiled), copy.deepcopy(model)
+    assert_matches(compiled, model, X)
+    assert_matches(twin, eager, X)
+    model.half()
+    with pytest.raises(trtsplit.StaleWeightsError, match="no longer"):
+        compiled.rebuild()
+
+
+def test_verify_is_not_fooled_by_masks_keys_or_keyword_order():
+    def masked(scale):
+        return Fn(lambda x: {"low": x.bfloat16().sin(), "y": (x * scale).masked_fill(x > -1, -1e9)})
+
+    compiled = dry(masked(1.0))
+    assert trtsplit.verify(compiled, masked(1.0), X) and not trtsplit.verify(compiled, masked(1.01), X)
+    assert not trtsplit.verify(
+        dry(Fn(lambda x: {"a": x + 1, "b": x + 2})), Fn(lambda x: {"b": x + 1, "a": x + 2}), X
+    )
+    model, x, y = Fn2(torch.sub), rnd(4), rnd(4, seed=1)
+    assert trtsplit.verify(dry(model, (), kwargs={"x": x, "y": y}), model, (), {"y": y, "x": x})

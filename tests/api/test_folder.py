@@ -208,6 +208,7 @@ def test_without_engine_weights_it_is_smaller_and_needs_a_gpu(saved, tmp_path):
     assert (tmp_path / "weights.safetensors").stat().st_size < 100
     with pytest.raises(trtsplit.BuildError, match="engine_weights=False"):
         trtsplit.load(tmp_path)(*X)
+    trtsplit.load(tmp_path).save(tmp_path)
 
 
 def test_a_loaded_model_refuses_changed_weights(folder):

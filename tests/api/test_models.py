@@ -45,7 +45,7 @@ def test_bert_with_dynamic_batch_and_length(tmp_path):
         == 0
     )
     loaded, model = trtsplit.load(tmp_path), BertForMaskedLM.from_pretrained(name).eval()
-    assert len(loaded.engines) >= 13 and not loaded.plan.recovered
+    assert len(loaded.engines) == len(loaded.plan.engines) == 12 and not loaded.plan.recovered
     for shape in ((1, 5), (3, 40)):
         inputs = {
             "input_ids": torch.randint(1000, 9000, shape),

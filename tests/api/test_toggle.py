@@ -171,3 +171,14 @@ def test_other_release():
         [sys.executable, "-m", "pytest", "-q", *files], env=env, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_writes_and_unread_draws_are_not_lost():
+    writes, draws = (
+        Fn(lambda x: x[0].add_(1).sin()),
+        Fn(lambda x: (torch.rand_like(x), x.sin() + torch.rand_like(x))[1]),
+    )
+    torch._dynamo.reset()
+    with trtsplit.enabled():
+        assert_matches(torch.compile(writes, backend="tensorrt", options={"dryrun": True}), writes, X)
+        assert_matches(dynamo_compile(draws), draws, X)

@@ -36,6 +36,7 @@ def test_the_patched_names_are_the_ones_that_torch_tensorrt_calls():
     for source in (compiler, refit):
         assert "partitioning.fast_partition(" in source and "partitioning.global_partition(" in source
     assert all(" post_lowering(" in source for source in (compiler, refit, backend))
+    assert " repair_input_aliasing(" in backend and internals.UNWRITTEN_BUFFERS_KEY in compiler
     assert "dynamo_compile(" in inspect.getsource(internals.COMPILE_NAMES[1][0])
     assert {internals.COMPLEX_PASS, *internals.UNWANTED_PASSES} <= set(internals.post_lowering_passes())
 

@@ -178,3 +178,10 @@ def test_a_users_converter_counts(register_converter):
         lambda ctx, target, args, kwargs, name: ctx.net.add_unary(args[0], negate).get_output(0),
     )
     assert len(compile_(model).engines) == 1
+
+
+def test_a_bad_item_of_a_tuple_is_blamed_on_its_converter():
+    model = Fn(lambda x: torch.native_layer_norm(x.sin(), [4], None, None, 1e-5)[1].cos())
+    compiled = compile_(model)
+    assert {node.name for node in compiled.plan.fallbacks if node.role == "compute"} == {"native_layer_norm"}
+    assert_matches(compiled, model, X)

@@ -210,3 +210,25 @@ except trtsplit.MissingExtraError as error:
         for seed in ("1", "2")
     ]
     assert texts[0] == texts[1] and "_run_on_acc_" in texts[0] and ".[rtx]" in texts[0]
+
+
+def write_through_reshape(x):
+    y = (x + 1).t().tanh()
+    y.reshape(-1).add_(1)
+    return y * 2
+
+
+@pytest.mark.parametrize(
+    "trace", [fx.symbolic_trace, lambda fn: raw(fn, *X)], ids=["symbolic_trace", "make_fx"]
+)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x.t() + 1).tanh().t().view(-1),
+        lambda x: torch.rand_like(x.t().sin()).cos(),
+        lambda x: torch.rand_like((x.t() + 1).tanh().t()),
+        write_through_reshape,
+    ],
+)
+def test_ops_that_depend_on_strides_behave_as_in_eager(fn, trace, split):
+    assert_matches(split(trace(fn), lambda node: not_tanh(node) and node.name != "view")[0], fn, X)

@@ -123,6 +123,12 @@ def test_a_small_engine_borrows_from_an_earlier_one():
         assert [block.nodes for block in placement.blocks if block.engine] == [[1, 2, 3], [5, 6, 7]]
 
 
+def test_borrowing_takes_free_pytorch_readers_along():
+    table = make_table(chain(1, 1, 1, 0, 1) + [([0], 4, True), ([6], 4, True), ([7], 4, False)])
+    for placement in both(table, min_block_size=3):
+        assert in_engines(placement) == {1, 2, 3, 5, 6, 7} and placement.blocks[-1].nodes == [8]
+
+
 def test_engines_merge_when_a_dropped_one_no_longer_separates_them():
     # Two chains, 1-break-3 and 3-break-1. Giving up one op lets both threes share an engine.
     table = make_table(chain(1, 0, 1, 1, 1) + [([0], 4, True)] + [([i], 4, i != 8) for i in range(6, 10)])

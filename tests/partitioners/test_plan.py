@@ -36,6 +36,7 @@ def test_an_editors_copy_reads_the_same(encoding):
         (lambda d: d["nodes"][1].update(nbytes="big"), r"nodes\[1\].nbytes must be a whole number"),
         (lambda d: d["nodes"][-1].update(inputs=["ghost"]), "ghost"),
         (lambda d: d["segments"][0]["nodes"].pop(), "in no segment"),
+        (lambda d: d["segments"][0]["inputs"].pop(), "don't match its nodes"),
         (lambda d: d["settings"].update(speed=1), "unknown key 'speed'"),
     ],
 )
