@@ -139,8 +139,8 @@ def check_compatible(
     by_default = capability in ((8, 0), (8, 6), (8, 9)) or capability >= (12, 0)
     if library == "tensorrt_rtx" and not (here in targets if targets else by_default):
         raise FolderError(
-            f"its engines are for compute capability {', '.join(targets) or '8.0, 8.6, 8.9, 12.0 and later'}, and this GPU has "
-            f"{here}. Compile again for it, with target_compute_capabilities or standard TensorRT."
+            f"its engines are for compute capability {', '.join(targets) or '8.0, 8.6, 8.9, 12.0 and later'}, "
+            f"and this GPU has {here}. Compile again for it, with target_compute_capabilities or standard TensorRT."
         )
 
 

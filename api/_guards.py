@@ -44,7 +44,7 @@ def guards_of(program: ExportedProgram, names: Sequence[str], in_spec: Any) -> t
     args, kwargs = pytree.tree_unflatten(list(range(in_spec.num_leaves)), in_spec)
     patterns = []
     for path, index in pytree.tree_leaves_with_path({**dict(zip(names, args)), **kwargs}):
-        name, rest = path[0].key, re.escape(pytree.keystr(path[1:]))
+        name, rest = pytree.keystr(path[:1])[2:-2], re.escape(pytree.keystr(path[1:]))
         spellings = [rf"\['{name}'\]", rf"\['\w+'\]\['{name}'\]"]  # by name, or in **kwargs
         if starred := re.fullmatch(r"(\w+)_(\d+)", name):
             spellings.append(rf"\['{starred[1]}'\]\[{starred[2]}\]")

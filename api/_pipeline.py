@@ -23,7 +23,6 @@ from trtsplit.partitioners.errors import (
     ModelError,
     SettingsError,
     StaleWeightsError,
-    summary,
 )
 from trtsplit.partitioners.options import Options
 from trtsplit.partitioners.origins import find_origins
@@ -32,6 +31,7 @@ from trtsplit.partitioners.split import Split, paused_gc
 
 from ._calling import Signature
 from ._compiled import CompiledModel, Parts
+from ._export import export, gpu_of, on_device
 from ._peers import Peers
 from ._settings import PLACEMENT, STEPS, Steps, take_plan, take_steps
 
@@ -73,47 +73,6 @@ def compile(
         with job.timed("export", "Exporting"):
             job.program = export(model, args, kwargs, dynamic_shapes)
     return CompiledModel(job.run(), steps.fallback_backend, job)
-
-
-def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise SettingsError(
-                "An ExportedProgram's shapes are fixed: give dynamic_shapes to torch.export.export."
-            )
-        return model
-    if not isinstance(model, nn.Module):
-        raise ModelError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
-    if args is None and not kwargs:
-        raise ModelError("An nn.Module needs example inputs: trtsplit.compile(model, (x,)).")
-    args, kwargs = as_args(args), dict(kwargs or {})
-    try:
-        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-        with paused_gc():
-            return torch.export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
-        if "data-dependent" in str(error):
-            hint = "It branches on a tensor's value: use torch.cond or torch.where there."
-        elif "Constraints violated" in str(error):
-            hint = " ".join(str(error).partition("\n")[2].partition("The error above")[0].split())[:600]
-        raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
-
-
-def _distinct(examples: Any) -> Any:
-    """Export would take one tensor, given twice as in ``attention(x, x, x)``, for one input."""
-    leaves, spec = private.pytree.tree_flatten(examples)
-    seen: set[int] = set()
-    for i, leaf in enumerate(leaves):
-        if isinstance(leaf, torch.Tensor):
-            leaves[i] = leaf.clone() if id(leaf) in seen else leaf
-            seen.add(id(leaf))
-    return private.pytree.tree_unflatten(leaves, spec)
-
-
-def as_args(args: Any) -> tuple[Any, ...]:
-    return () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
 @dataclass
@@ -187,7 +146,7 @@ class Job:
                 )
             device = None
             if host.has_gpu() and not empty:
-                device = _gpu_of(self.program) or torch.device("cuda", trt.device.gpu_id)
+                device = gpu_of(self.program) or torch.device("cuda", trt.device.gpu_id)
                 trt.device.gpu_id = device.index
             with self.timed("lower", "Lowering"), paused_gc():
                 skip = (
@@ -276,17 +235,3 @@ class Job:
                 self.peers.share([])
         self.seconds["partition"] -= self.seconds["build"]
         return split, plan
-
-
-def _gpu_of(program: ExportedProgram) -> torch.device | None:
-    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    return next((value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda), None)
-
-
-def on_device(program: ExportedProgram, device: torch.device | None) -> ExportedProgram:
-    """With a GPU, a model that was exported on the CPU moves there: engines run nowhere else."""
-    if device is None or _gpu_of(program):
-        return program
-    from torch.export.passes import move_to_device_pass
-
-    return move_to_device_pass(private.copy_program(program), device)

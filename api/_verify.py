@@ -19,7 +19,7 @@ from trtsplit.partitioners.torch_private import pytree
 from ._calling import Signature
 from ._codec import encode_spec
 from ._compiled import CompiledModel, Parts, link, runner
-from ._pipeline import as_args, export, on_device
+from ._export import as_args, export, on_device
 
 # Relative and absolute tolerance. Engines use TF32 for float32 by default, which keeps about three digits.
 _TOLERANCE = {"float16": 2e-2, "bfloat16": 5e-2}

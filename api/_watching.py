@@ -47,7 +47,7 @@ class Watch:
 
     def replacements(self) -> dict[str, Any]:
         """What now stands under each name whose tensor was replaced; None if nothing does."""
-        found = {}
+        found: dict[str, Any] = {}
         for owner, name, held in self._held:
             now = private.fetch(owner, name) if private.slots(owner, name) else None
             if now is not held:

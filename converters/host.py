@@ -10,8 +10,10 @@ import contextlib
 import importlib
 import importlib.util
 import logging
+import os
 import platform
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -109,13 +111,29 @@ def _open(stack: contextlib.ExitStack) -> None:
     stack.enter_context(replaced(device, "to", to))
 
 
+@contextlib.contextmanager
+def _stderr_to_debug_log() -> Iterator[None]:
+    with tempfile.TemporaryFile() as captured:
+        original = os.dup(2)
+        os.dup2(captured.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            captured.seek(0)
+            if text := captured.read().decode(errors="replace").strip():
+                logging.getLogger("trtsplit").debug("Importing Torch-TensorRT printed: %s", text)
+
+
 def _import() -> Any:
     if module := sys.modules.get("torch_tensorrt"):
         return module
     if not is_installed():
         raise MissingExtraError(f"This needs Torch-TensorRT, which isn't installed. Run {_INSTALL}.")
     try:
-        with quiet(logging.WARNING):  # it warns of optional packages that most models don't need
+        # It warns of optional packages that most models don't need, and from C++ of the missing GPU.
+        with quiet(logging.WARNING), contextlib.nullcontext() if has_gpu() else _stderr_to_debug_log():
             return importlib.import_module("torch_tensorrt")
     except ImportError as error:
         raise MissingExtraError(

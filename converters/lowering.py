@@ -94,8 +94,8 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
             for name, tensor in weights.items():
                 if private.version_of(tensor) != versions[name]:
                     raise BuildError(
-                        f"The lowering pass {_name(failure.culprit)} failed after the weight {name} was changed in place, "
-                        "so the model is damaged. Load it again."
+                        f"The lowering pass {_name(failure.culprit)} failed after the weight {name} was changed "
+                        "in place, so the model is damaged. Load it again."
                     ) from failure.__cause__
             if failure.__cause__ is not None:
                 note(_name(failure.culprit), failure.__cause__)

@@ -193,7 +193,7 @@ class Network(internals.TRTInterpreter):
         return ""
 
     def _fault(self, node: fx.Node, error: str, victim: fx.Node | None = None) -> None:
-        context = (node.name, victim.name) if victim else ()
+        context: tuple[str, ...] = (node.name, victim.name) if victim else ()
         if node.target is operator.getitem:  # it only hands on what the tuple's converter made
             node = node.all_input_nodes[0]
             context = context and (node.name, *context)

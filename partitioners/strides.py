@@ -40,7 +40,8 @@ class Strides:
                 values.is_dense(t) for t in private.pytree.tree_leaves(value) if isinstance(t, torch.Tensor)
             )
         if self._doubtful is None:  # with no metadata: all that follows a transpose, a slice or the like
-            self._doubtful = doubtful = set()
+            doubtful: set[int] = set()
+            self._doubtful = doubtful
             for other, traits in enumerate(self.reading.traits):
                 if (
                     traits is not None
