@@ -22,6 +22,7 @@ from trtsplit.converters.rewrite_prims import TO_ATEN
 from trtsplit.converters.rewrite_tracing import Declined, Op, Sandbox, Unusable
 from trtsplit.converters.rewrites import RULES
 from trtsplit.partitioners.errors import SettingsError, summary
+from trtsplit.partitioners.torch_private import copy_calling_convention
 
 __all__ = ["Healer", "Rewrite", "apply", "register_rewrite"]
 
@@ -236,7 +237,7 @@ def apply(
     Weights are shared with ``gm``, which is left as it was.
     """
     graph = fx.Graph()
-    graph.set_codegen(gm.graph._codegen)
+    copy_calling_convention(gm.graph, graph)
     copies: dict[fx.Node, Any] = {}
     attributes: dict[str, Any] = {}
     constants: dict[fx.Node, torch.Tensor] = {}
