@@ -138,7 +138,14 @@ class Job:
             for name, t in {**self.program.constants, **self.program.state_dict}.items()
             if torch.is_tensor(t)
         }
-        with self.peers.sharing_errors(), host.session(), internals.registry_settings(trt), torch.no_grad():
+        frozen = torch.inference_mode(any(tensor.is_inference() for tensor in weights.values()))
+        with (
+            self.peers.sharing_errors(),
+            host.session(),
+            internals.registry_settings(trt),
+            frozen,
+            torch.no_grad(),
+        ):
             empty = next((name for name, tensor in weights.items() if tensor.is_meta), None)
             if empty and not self.steps.dryrun:
                 raise ModelError(
@@ -206,7 +213,8 @@ class Job:
         for targets in effectful(gm).values():
             for path in (str(target.target) for target in targets if target.op == "get_attr"):
                 if path not in self.state:
-                    self.state[path] = private.fetch(gm, path).detach().clone()
+                    with torch.inference_mode(False):
+                        self.state[path] = private.fetch(gm, path).detach().clone()
                 private.attach(gm, path, self.state[path], replace=True)
 
     def _place(self, lowered: Any, convert: bool) -> tuple[Split, Plan]:

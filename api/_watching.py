@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from trtsplit.partitioners import torch_private as private
+
+_LIVE: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+
+def note_written(tensors: Iterable[torch.Tensor]) -> None:
+    """Report a write by its memory, since ``.data`` and inference tensors show none in a version counter."""
+    if _LIVE:
+        storages = set(map(private.storage_id, tensors))
+        for watch in list(_LIVE):
+            watch.note(storages)
 
 
 class Watch:
@@ -25,6 +36,11 @@ class Watch:
             for name, tensor in weights.items()
             if name not in state and not tensor.is_inference() and tensor.layout == torch.strided
         ]
+        self._storages = {
+            private.storage_id(tensor): name for name, tensor in weights.items() if name not in state
+        }
+        self._written: str | None = None
+        _LIVE.add(self)
         self._held: list[tuple[nn.Module, str, Any]] = []
         slots: dict[tuple[int, str], tuple[str, dict[str, Any], str, Any]] = {}
         for owner in owners:
@@ -36,7 +52,13 @@ class Watch:
                     self._held.append((owner, name, private.fetch(owner, name)))
         self._slots = list(slots.values())
 
+    def note(self, storages: set[int | None]) -> None:
+        for storage in storages & self._storages.keys():
+            self._written = self._storages[storage]
+
     def first_change(self) -> str | None:
+        if self._written is not None:
+            return self._written
         for name, tensor, version, address in self._tensors:
             if private.version_of(tensor) != version or tensor.data_ptr() != address:
                 return name

@@ -98,6 +98,11 @@ class _Held:
     moved: dict[Placement, Node] = dataclasses.field(default_factory=dict)  # the same value, placed otherwise
 
 
+def _literal_text(value: Any) -> str:
+    """The same on every rank for the same argument, so devices and objects show only their kind."""
+    return repr(value) if isinstance(value, Node | int | float | str | torch.dtype) else type(value).__name__
+
+
 class _Walk:
     def __init__(
         self, source: Source, plan: Mapping[str, ParallelStyle], group: str, ranks: int, rank: int
@@ -133,8 +138,9 @@ class _Walk:
             if held := self.held.get(node):
                 value = node.meta.get("val")
                 shape = [s if isinstance(s, int) else -1 for s in getattr(value, "shape", ())]
+                call = map_aggregate((node.args, node.kwargs), _literal_text)
                 self.digest.update(
-                    f"{node.name}{held.placement!r}{shape}{getattr(value, 'dtype', '')}".encode()
+                    f"{node.name}{call}{held.placement!r}{shape}{getattr(value, 'dtype', '')}".encode()
                 )
 
     def _emit(self, op: Any, *args: Any, whole: Any = None) -> Node:
@@ -257,6 +263,9 @@ class _Walk:
             split = split_of(first.placement)
             sharded = split and split[0] == node.args[1] % node.args[0].meta["val"].ndim  # type: ignore[union-attr]
             return _Held(self._emit(operator.mul, size, self.ranks) if sharded else size)
+        if op is aten.sym_numel.default and first:
+            count = self._copy(node, op, (first.node,), {})
+            return _Held(self._emit(operator.mul, count, self.ranks) if split_of(first.placement) else count)
         if first and first.module is not None and _is_identity(node):
             return first
 
@@ -301,6 +310,8 @@ class _Walk:
             reason = "has no sharding rule"
         elif node.meta.get("unbacked_bindings"):
             reason = "gives a size that depends on the data"
+        elif not isinstance(node.meta.get("val"), Tensor | tuple | list):
+            reason = "gives no tensor"
         elif draws(node, self.source.program.graph_module):
             reason = "is random"
         else:

@@ -18,7 +18,12 @@ concatenate_flat = torch._C._nn.flatten_dense_tensors
 
 def copy_from_flat(tensors: list[torch.Tensor], flat: torch.Tensor) -> None:
     """The inverse of concatenate_flat, in place. A Python loop takes four times as long."""
-    torch._foreach_copy_(tensors, torch._C._nn.unflatten_dense_tensors(flat, tensors))
+    parts = torch._C._nn.unflatten_dense_tensors(flat, tensors)
+    try:
+        torch._foreach_copy_(tensors, parts)
+    except RuntimeError:  # it refuses lazily conjugated or negated views
+        for tensor, part in zip(tensors, parts):
+            tensor.copy_(part)
 
 
 def shard(dim: int, blocks: int = 1) -> Placement:

@@ -322,6 +322,8 @@ def _exact(call: Call, strategy: Strategy) -> bool:
     splits = [split_of(p) for p in strategy.inputs]
     if not outputs or not any(splits):
         return False
+    if len({str(operand.sizes[split[0]]) for operand, split in zip(call.operands, splits) if split}) > 1:
+        return False  # the ranks' parts wouldn't line up, as with gather's smaller index
     if family in _BY_BATCH_ONLY and (splits[0] is None or splits[0][0] != 0 or any(splits[1:])):
         return False
     if call.dynamic and splits[0] and call.operands[0].ndim:

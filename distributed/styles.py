@@ -144,8 +144,8 @@ def _shard_weights(
             break
     if reader is None:
         raise SettingsError(
-            f"{type(style).__name__} needs a linear layer or an embedding, and module {name!r} is neither. "
-            "Name the layers inside it."
+            f"{type(style).__name__} needs a linear layer or an embedding, and module {name!r} doesn't "
+            "pass its weight straight to one. Name the layers inside it, and remove any max_norm or parametrization."
         )
     by_column = isinstance(style, ColwiseParallel)
     features = _FEATURE_DIM[reader]

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trtsplit._watching import note_written
 from trtsplit.distributed import overlap
 from trtsplit.distributed.manifest import Manifest, abridge, describe, match, name_of, with_scalars
 from trtsplit.distributed.module import RankModule, tensors_of
@@ -213,7 +214,8 @@ def scatter_weights(module: RankModule, checkpoint: Mapping[str, Tensor] | None)
         into = {name: targets[name] for name in answers[source][2]}
         recv_weights(dist.get_global_rank(group, source), group, into)
         return
-    with torch.no_grad():
+    note_written([targets[name] for name in wholes])
+    with torch.inference_mode():
         for name, part in shard(ranks.rank).items():
             targets[name].copy_(part)
     for rank, (holds, *_) in answers.items():
@@ -238,6 +240,11 @@ def _read_checkpoint(module: RankModule, checkpoint: Any) -> tuple[dict[str, Ten
             if weight.needed:
                 buffer = not isinstance(targets[name], torch.nn.Parameter)
                 hint = " (state_dict() leaves some buffers out: add named_buffers())" * buffer
+                if "lifted_tensor_" in name:
+                    hint = (
+                        " (forward makes this tensor from a literal, whose values an export on the meta device "
+                        "loses: make it a buffer. For torch.tensor(...), exporting outside `with torch.device` is enough)"
+                    )
                 problems.append(f"{name!r} is missing{hint}")
             continue
         value, dtype = checkpoint[given[0]], targets[name].dtype

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from trtsplit._watching import note_written
 from trtsplit.distributed import private
 from trtsplit.distributed.manifest import MAX_BYTES, Manifest
 from trtsplit.partitioners.errors import ModelError, SettingsError
@@ -141,6 +142,7 @@ class Link:
     def mark(self, tensors: Sequence[Tensor]) -> None:
         """Note that ``tensors`` change. The backend writes behind autograd's back, so tell it too."""
         increment_version(tensors)
+        note_written(tensors)
         self.written += len(tensors)
 
     def _is_dense(self, tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trtsplit.partitioners.options import Options
 from trtsplit.partitioners.plan import Plan
 from trtsplit.partitioners.table import Cause
 
@@ -168,7 +169,10 @@ def snippet(plan: Plan, fixes: Sequence[Fix]) -> str:
     if any(part.startswith("@") for part in parts):
         parts.insert(0, _CONVERTER_IMPORTS)
     if settings := settings_for(plan, fixes):
-        pairs = ", ".join(f"{k}={list(v) if isinstance(v, tuple) else v!r}" for k, v in settings.items())
+        defaults = vars(Options())
+        kept = {name: value for name, value in vars(plan.settings).items() if value != defaults[name]}
+        kept = settings | {name: value for name, value in kept.items() if name not in settings}
+        pairs = ", ".join(f"{k}={list(v) if isinstance(v, tuple) else v!r}" for k, v in kept.items())
         given = " ".join(_flag(name, value) for name, value in settings.items() if value not in (None, ()))
         gone = [f"leave out {_dashed(name)}" for name, value in settings.items() if value in (None, ())]
         comment = "; ".join(filter(None, [given, *gone]))

@@ -64,7 +64,7 @@ def flops(number: float) -> str:
 
 
 def short_op(op: str) -> str:
-    return op.removesuffix(".default")
+    return op.removesuffix(".default").removeprefix("_c10d_functional.")
 
 
 def value_type(node: PlanNode) -> str:

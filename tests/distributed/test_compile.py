@@ -188,3 +188,21 @@ def test_the_example(tmp_path):
     )
     assert output.count("4 all-reduces in 2 layers") == 2 and "matches one device" in output
     assert all(trtsplit.load(tmp_path / f"rank{rank}").engines for rank in range(2))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@on_ranks()
+def test_received_weights_are_seen_without_a_version_counter(inference):
+    x = torch.randn(2, 4)
+    with torch.inference_mode(inference):
+        model, other = nn.Linear(4, 4), nn.Linear(4, 4)
+        compiled = trtsplit.compile(model, (x,), min_block_size=1)
+    if dist.get_rank() == 0:
+        send_weights(other.state_dict(), 1)
+        return
+    recv_weights(0, into={name: tensor.data for name, tensor in compiled.state_dict().items()})
+    with pytest.raises(trtsplit.StaleWeightsError):
+        compiled(x)
+    compiled.rebuild()
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), other(x))

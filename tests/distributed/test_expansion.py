@@ -20,7 +20,7 @@ from benchmarks.models import FirstOutput
 from tests.distributed.models import Block, Then, block_plan, check, collectives, llama, llama_plan
 from tests.distributed.pool import mesh, on_ranks
 from trtsplit.distributed import expand, propagation
-from trtsplit.partitioners.errors import ModelError, SettingsError
+from trtsplit.partitioners.errors import ModelError, PlanError, SettingsError
 
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -146,8 +146,8 @@ def test_bad_plans_name_their_cause():
         ({"0.down": RowwiseParallel(output_layouts=Shard(1))}, "'0.down'.*size 5"),
         ({"0.up": ColwiseParallel()}, "'0.up'.*into 3 groups"),
         ({"blocks.*.up": ColwiseParallel()}, r"'blocks.\*.up' matches no module.*'0.up'"),
-        ({"0.norm": ColwiseParallel()}, "'0.norm' is neither"),
-        ({"0": RowwiseParallel()}, "'0' is neither"),
+        ({"0.norm": ColwiseParallel()}, "'0.norm' doesn't pass its weight"),
+        ({"0": RowwiseParallel()}, "'0' doesn't pass its weight"),
         ({"0.norm": SequenceParallel(sequence_dim=3)}, "'0.norm' can't place"),
         ({"0.up": ColwiseParallel(output_layouts=Partial())}, "'0.up' can't give a partial"),
         ({"*.up": ColwiseParallel(), "0.up": RowwiseParallel()}, "'0.up' two styles"),
@@ -364,3 +364,21 @@ def test_exporting_again_keeps_values_collectives_and_module_names():
     linears = again.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
     names = [[*node.meta["nn_module_stack"].values()][-1][0] for node in linears]
     assert names == ["0.up", "0.down", "1.up", "1.down"]
+
+
+@on_ranks()
+def test_counts_and_smaller_indices_see_the_whole_tensor():
+    x, index = torch.randn(2, 8, 8), torch.arange(8).view(2, 1, 4) % 8
+    plan = {"first": ColwiseParallel()}
+    check(Then(lambda y: y.sum() / y.numel(), nn.Linear(8, 8)), (x,), plan, [{0: Dim("b", max=9)}])
+    check(Then(lambda y: y.gather(1, index), nn.Linear(8, 8)), (x,), plan)
+
+
+@on_ranks()
+def test_ranks_with_different_literals_are_refused():
+    x, scale = torch.randn(2, 8), 1.0 + dist.get_rank()
+    part = expand(
+        export(Then(lambda y: y * scale, nn.Linear(8, 8)), (x,)), mesh(), {"first": ColwiseParallel()}
+    )
+    with pytest.raises(PlanError):
+        part(x)

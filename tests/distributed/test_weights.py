@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.export import export
 
-from tests.distributed.models import Block, block_plan, llama, llama_plan
+from tests.distributed.models import Block, Then, block_plan, llama, llama_plan
 from tests.distributed.pool import die, mesh, on_ranks
 from trtsplit.distributed import PeerError, expand, recv_weights, scatter_weights, send_weights, wire
 from trtsplit.distributed.manifest import Manifest, describe
@@ -267,3 +268,26 @@ def test_a_peer_that_dies_midway_leaves_a_destination_marked_as_changed():
             recv_weights(0, group, into, timeout=5)
         assert caught.value.partly_written and into[0].all() and not into[-1].any()
         assert all(tensor._version > 0 for tensor in into if tensor.any())
+
+
+@on_ranks()
+def test_small_conjugate_destinations():
+    sent = [torch.randn(4, dtype=torch.cfloat) for _ in range(2)]
+    assert_equal(transfer(sent, [torch.zeros_like(sent[0]).conj(), torch.zeros_like(sent[0])]), sent)
+
+
+@on_ranks()
+def test_a_meta_model_with_a_literal():
+    def build():
+        return Then(lambda y: y * torch.tensor(3.0), nn.Linear(8, 8))
+
+    model, x = build(), torch.randn(2, 8)
+    with torch.device("meta"):
+        empty = build()
+    part = expand(export(empty, (x.to("meta"),)), mesh(), {"first": ColwiseParallel()})
+    scatter_weights(part, model.state_dict())
+    torch.testing.assert_close(part(x), model(x))
+    empty.fn = lambda y: y[:, [0, 2]]
+    part = expand(export(empty, (x.to("meta"),)), mesh(), {"first": ColwiseParallel()})
+    with pytest.raises(ModelError, match="make it a buffer"):
+        scatter_weights(part, model.state_dict())

@@ -82,7 +82,9 @@ def test_an_op_forced_under_two_names_is_freed_under_both():
 def test_a_pasted_setting_is_quoted_for_python_and_for_the_shell():
     plan = plan_of("relu | tanh | relu", torch_executed_modules=["layers.1", "x'; $(y)*"])
     python, comment = snippet(plan, advise(plan).suggestions[0].fixes).split("\n")
-    assert python == """trtsplit.compile(model, args, torch_executed_modules=["x'; $(y)*"])"""
+    assert (
+        python == """trtsplit.compile(model, args, torch_executed_modules=["x'; $(y)*"], min_block_size=1)"""
+    )
     assert comment == """# command line: --torch-executed-modules 'x'"'"'; $(y)*'"""
 
 

@@ -126,7 +126,9 @@ def test_copying_a_suggestion(show):
     page = show(plan_of("relu tanh relu", torch_executed_ops=["aten.tanh"]).to_html())
     page.click(".copy")
     page.press("#search", "ControlOrMeta+v")
-    assert page.input_value("#search").startswith("trtsplit.compile(model, args, torch_executed_ops=[])")
+    assert page.input_value("#search").startswith(
+        "trtsplit.compile(model, args, torch_executed_ops=[], min_block_size=1)"
+    )
 
 
 @pytest.mark.parametrize("name", NASTY, ids=ascii)
