@@ -243,7 +243,7 @@ def _read_checkpoint(module: RankModule, checkpoint: Any) -> tuple[dict[str, Ten
                 if "lifted_tensor_" in name:
                     hint = (
                         " (forward makes this tensor from a literal, whose values an export on the meta device "
-                        "loses: make it a buffer. For torch.tensor(...), exporting outside `with torch.device` is enough)"
+                        "loses: make it a buffer, or for torch.tensor(...), export outside `with torch.device`)"
                     )
                 problems.append(f"{name!r} is missing{hint}")
             continue
