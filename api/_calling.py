@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from trtsplit.partitioners import torch_private as private
 from trtsplit.partitioners.errors import ModelError
 from trtsplit.partitioners.torch_private import pytree
 
-from ._guards import guards_of, holds
+from ._guards import check_guards, guards_of
 
 log = logging.getLogger("trtsplit")
 
@@ -111,12 +110,8 @@ class Signature:
         return pytree.tree_unflatten(list(results), self.out_spec)
 
     def _check_assumptions(self, flat: list[Any]) -> None:
-        for guard in self.guards:
-            if not holds(guard, flat):
-                shown = re.sub(r"\bx(\d+)", lambda match: self.inputs[int(match[1])].name, guard)
-                raise ModelError(
-                    f"Export assumed {shown}, which these inputs break. Compile again with them as the example."
-                )
+        if self.guards:
+            check_guards(self.guards, flat, [entry.name for entry in self.inputs])
         for value, entry in zip(flat, self.inputs):
             for other, neighbour in zip(flat, self.inputs) if entry.written else ():
                 if neighbour is not entry and isinstance(other, torch.Tensor) and _overlap(value, other):

@@ -19,6 +19,7 @@ import torch
 from torch.export import ExportedProgram
 
 from trtsplit.partitioners import torch_private as private
+from trtsplit.partitioners.errors import ModelError
 from trtsplit.partitioners.torch_private import pytree
 
 log = logging.getLogger("trtsplit")
@@ -79,7 +80,16 @@ def _is_known(node: ast.AST) -> bool:
     return type(node) in _OPERATORS or not isinstance(node, ast.operator | ast.unaryop | ast.cmpop)
 
 
-def holds(guard: str, inputs: Sequence[Any]) -> bool:
+def check_guards(guards: Sequence[str], inputs: Sequence[Any], names: Sequence[str]) -> None:
+    for guard in guards:
+        if not _holds(guard, inputs):
+            shown = re.sub(r"\bx(\d+)", lambda match: names[int(match[1])], guard)
+            raise ModelError(
+                f"Export assumed {shown}, which these inputs break. Use them as the example instead."
+            )
+
+
+def _holds(guard: str, inputs: Sequence[Any]) -> bool:
     def value(node: ast.expr) -> Any:
         match node:
             case ast.Constant(value=int() | float()):

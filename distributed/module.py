@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
+from trtsplit._guards import check_guards, guards_of
 from trtsplit.distributed.local import take_shard
 from trtsplit.distributed.private import split_of
 from trtsplit.distributed.ranks import Ranks
@@ -219,6 +220,7 @@ class _Signature:
             for node, spec in zip(placeholders, exported.graph_signature.input_specs)
             if spec.kind == InputKind.USER_INPUT
         ]
+        self.guards = guards_of(exported, names[:count], self.in_spec)
         self.ranges = {size: (r.lower, r.upper) for size, r in exported.range_constraints.items()}
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -243,6 +245,7 @@ class _Signature:
                 got = _TensorLike(tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
                 limits = "".join(f", {low} <= {size} <= {high}" for size, (low, high) in self.ranges.items())
                 raise ModelError(f"Input {name!r} is {got!r}, but was exported as {expected!r}{limits}.")
+        check_guards(self.guards, inputs, [name for name, _ in self.expected])  # a new export inherits them
         return inputs
 
     def _allows(self, expected: Any, size: Any, symbols: dict[Any, int]) -> bool:

@@ -13,8 +13,8 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
-from trtsplit.distributed.rules import argument
 from trtsplit.distributed.styles import modules_of
+from trtsplit.partitioners import traits
 from trtsplit.partitioners.errors import ModelError, summary
 
 aten = torch.ops.aten
@@ -98,10 +98,8 @@ def draws(node: Any, owner: GraphModule) -> bool:
     op = node.target
     if isinstance(op, torch._ops.HigherOrderOperator):
         return any(draws(n, module) for module in _subgraphs(node, owner) for n in module.graph.nodes)
-    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
-        return False
-    switches = ["train", "training", "dropout_p", "dropout"] + ["p"] * ("dropout" in op.name())
-    return all(argument(op, node.args, node.kwargs, name) not in (False, 0) for name in switches)
+    seeded = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return seeded and traits.draws(node, traits.traits_of(op))
 
 
 def _subgraphs(node: Node, owner: GraphModule) -> list[GraphModule]:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import trtsplit
-from tests.api.test_compile import Counter, Nested, Stack
+from tests.api.models import Counter, Nested, Stack
 from tests.cases import CASES, Fn, rnd
 from tests.support import assert_matches, assert_same
 from trtsplit import FolderError, _folder, _manifest

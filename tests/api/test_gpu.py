@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import trtsplit
-from tests.api.test_compile import Counter, Stack
+from tests.api.models import Counter, Stack
 from tests.cases import CASES, Fn, rnd
 from tests.support import PARTITIONERS, assert_same
 from trtsplit.converters import host

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import trtsplit
-from tests.api.test_compile import POOL, Block, Stack
+from tests.api.models import POOL, Block, Stack
 from tests.cases import CASES, Fn, rnd
 from tests.converters.test_recovery import layers, throws
 from tests.support import PARTITIONERS, assert_engine_contract, assert_matches, children, engine_ops, lowered

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import trtsplit
-from tests.api.test_compile import Stack
+from tests.api.models import Stack
 from tests.cases import Fn, Fn2, rnd
 from trtsplit.converters.cache import Engine, EngineCache
 

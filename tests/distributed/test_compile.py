@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.export import Dim, export
 
 import trtsplit
-from tests.distributed.models import Block, block_plan
+from tests.distributed.models import Block, Then, block_plan
 from tests.distributed.pool import CONTEXT, LOOPBACK, mesh, on_ranks
 from tests.support import isolate_engines
 from trtsplit.converters import host
@@ -206,3 +206,17 @@ def test_received_weights_are_seen_without_a_version_counter(inference):
     compiled.rebuild()
     with torch.no_grad():
         torch.testing.assert_close(compiled(x), other(x))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@on_ranks()
+def test_a_branch_on_a_size_is_checked_after_expanding_and_compiling(in_place):
+    model = Then(
+        lambda y: y.sin() if y.shape[0] % 2 else y.relu_() if in_place else y.relu(), nn.Linear(8, 8)
+    )
+    x, shapes = torch.randn(4, 8), [{0: Dim.AUTO}]
+    part = expand(export(model, (x,), dynamic_shapes=shapes), mesh(), {"first": ColwiseParallel()})
+    for module in (part, trtsplit.compile(part, (x,), dynamic_shapes=shapes, dryrun=True)):
+        torch.testing.assert_close(module(x[:2]), model(x[:2]))
+        with pytest.raises(trtsplit.ModelError, match="Export assumed"):
+            module(x[:3])

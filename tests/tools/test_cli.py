@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import trtsplit
-from tests.api.test_compile import Stack
+from tests.api.models import Stack
 from tests.cases import rnd
 from trtsplit.tools.cli import main
 
