@@ -25,6 +25,7 @@ from trtsplit.distributed.program import Source, draws
 from trtsplit.distributed.propagation import Propagator
 from trtsplit.distributed.rules import MEAN, REPLICATE, Call, Operand, UnevenSplitError, argument, fits
 from trtsplit.distributed.styles import check_plan, modules_of, read_plan
+from trtsplit.partitioners import torch_private
 from trtsplit.partitioners.errors import ModelError, SettingsError
 from trtsplit.partitioners.split import paused_gc
 
@@ -306,7 +307,7 @@ class _Walk:
         held = [inputs[arg].placement for arg in tensors]
         if all(placement == REPLICATE for placement in held):
             return whole, ()
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, torch_private.OpOverload):
             reason = "has no sharding rule"
         elif node.meta.get("unbacked_bindings"):
             reason = "gives a size that depends on the data"
@@ -399,7 +400,8 @@ def _example(size: Any) -> Any:
     """The value that a size had in export; one that depends on the data gets a stand-in."""
     if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
         return size
-    return 1009 if size.node.hint is None else size.node.hint
+    hint = torch_private.hint(size)
+    return 1009 if hint is None else hint
 
 
 def _order(value: Tensor) -> list[int]:

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from trtsplit.distributed import local
 from trtsplit.distributed.private import collectives
 from trtsplit.distributed.rules import argument
+from trtsplit.partitioners import torch_private
 
 aten = torch.ops.aten
 _MATMULS = {aten.linear.default, aten.matmul.default, aten.mm.default, aten.addmm.default, aten.bmm.default}
@@ -157,8 +158,13 @@ def _out_form(op: Any) -> Any:
     """The overload of a pointwise op that takes the same arguments and writes to ``out``."""
     if torch.Tag.pointwise not in getattr(op, "tags", ()) or op.namespace != "aten":
         return None
-    wanted = [(a.name, str(a.type)) for a in op._schema.arguments] + [("out", "Tensor")]
+    wanted = [(a.name, str(a.type)) for a in torch_private.schema(op).arguments] + [("out", "Tensor")]
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     return next(
-        (o for o in overloads if [(a.name, str(a.type)) for a in o._schema.arguments] == wanted), None
+        (
+            o
+            for o in overloads
+            if [(a.name, str(a.type)) for a in torch_private.schema(o).arguments] == wanted
+        ),
+        None,
     )

@@ -13,13 +13,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
-from torch.utils import _pytree as pytree
 
 from trtsplit._guards import check_guards, guards_of
 from trtsplit.distributed.local import take_shard
 from trtsplit.distributed.private import split_of
 from trtsplit.distributed.ranks import Ranks
+from trtsplit.partitioners import torch_private
 from trtsplit.partitioners.errors import ModelError, summary
+from trtsplit.partitioners.torch_private import pytree
 
 
 class Weight(NamedTuple):
@@ -186,7 +187,9 @@ def _get(owner: nn.Module, leaf: str) -> Tensor:
 
 
 def _versions(module: RankModule) -> list[tuple[int, int]]:
-    return [(id(t), 0 if t.is_inference() else t._version) for t in tensors_of(module).values()]
+    return [
+        (id(t), 0 if t.is_inference() else torch_private.version_of(t)) for t in tensors_of(module).values()
+    ]
 
 
 def _sample(tensors: Sequence[Tensor]) -> str:
@@ -276,7 +279,7 @@ def exact(size: int | torch.SymInt) -> Any:
     """A size as an int, or as a sympy expression if it is dynamic."""
     if isinstance(size, int):
         return size
-    expression = size.node.expr
+    expression = torch_private.expression(size)
     return int(expression) if expression.is_number else expression
 
 

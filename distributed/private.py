@@ -1,4 +1,4 @@
-"""Every use of a private part of torch. tests/distributed/test_private.py pins each."""
+"""The private parts of torch that only ``distributed`` uses. tests/distributed/test_private.py pins each."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
 from trtsplit.distributed.styles import modules_of
-from trtsplit.partitioners import traits
+from trtsplit.partitioners import torch_private, traits
 from trtsplit.partitioners.errors import ModelError, summary
 
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ class Source:
 def draws(node: Any, owner: GraphModule) -> bool:
     """Whether ``node``, of ``owner``'s graph, draws random numbers."""
     op = node.target
-    if isinstance(op, torch._ops.HigherOrderOperator):
+    if isinstance(op, torch_private.HigherOrderOperator):
         return any(draws(n, module) for module in _subgraphs(node, owner) for n in module.graph.nodes)
     seeded = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     return seeded and traits.draws(node, traits.traits_of(op))
@@ -130,8 +130,8 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     parameters = program.graph_signature.inputs_to_parameters
     graphs = (module.graph for module in root.modules() if isinstance(module, GraphModule))
     writes = any(
-        isinstance(node.target, torch._ops.OpOverload)
-        and node.target._schema.is_mutable
+        isinstance(node.target, torch_private.OpOverload)
+        and torch_private.schema(node.target).is_mutable
         and node.target is not aten.detach_.default
         for graph in graphs
         for node in graph.nodes

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trtsplit.distributed import rules
 from trtsplit.distributed.private import shard, split_of
 from trtsplit.distributed.rules import REPLICATE, Call, Operand, Strategy
+from trtsplit.partitioners import torch_private
 
 
 class Choice(NamedTuple):
@@ -166,7 +167,7 @@ class _Follower(TorchDispatchMode):
         strategy = self.propagator.choose(call).strategy
         held = tuple(operand.placement for operand in call.operands)
         looks_up_rows = op is rules.aten.embedding.default and strategy.outputs[0].is_partial()
-        writes_other = op._schema.is_mutable and strategy.outputs[:1] != held[:1]
+        writes_other = torch_private.schema(op).is_mutable and strategy.outputs[:1] != held[:1]
         if strategy.inputs != held or looks_up_rows or writes_other:
             raise NotImplementedError(op)
         self.placements.update((r, p) for r, p in zip(results, strategy.outputs) if r is not None)

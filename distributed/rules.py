@@ -15,6 +15,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate
 from torch.fx.node import map_aggregate
 
 from trtsplit.distributed.private import describe, dtensor_rule, shard, split_of
+from trtsplit.partitioners import torch_private
 
 aten = torch.ops.aten
 REPLICATE, SUM, MEAN = Replicate(), Partial("sum"), Partial("avg")
@@ -73,7 +74,7 @@ class UnevenSplitError(Exception):
 
 def argument(op: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
     """The value of ``op``'s parameter ``name``, or None if it has none such."""
-    for index, parameter in enumerate(op._schema.arguments):
+    for index, parameter in enumerate(torch_private.schema(op).arguments):
         if parameter.name == name:
             return args[index] if index < len(args) else kwargs.get(name, parameter.default_value)
     return None
