@@ -18,8 +18,6 @@ from trtsplit.converters import host
 from trtsplit.converters.cache import EngineCache
 from trtsplit.partitioners import torch_private as private
 from trtsplit.partitioners.errors import (
-    BuildError,
-    FullCompilationError,
     ModelError,
     SettingsError,
     StaleWeightsError,
@@ -129,7 +127,7 @@ class Job:
 
     def run(self) -> Parts:
         from trtsplit.converters import internals, keys, lowering, runtime
-        from trtsplit.converters.planner import warn_recovered
+        from trtsplit.converters.planner import recovery_ruled_out, warn_recovered
 
         builder, trt = self.builder, self.settings.trt
         builder.built = builder.cached = 0
@@ -164,10 +162,9 @@ class Job:
                 lowered = lowering.lower(on_device(self.program, device), trt, self.options, skip)
                 self._own_state(lowered.gm)
             if lowered.skipped and self.strict:
-                kind = FullCompilationError if self.options.require_full_compilation else BuildError
                 first = lowered.skipped[0]
-                raise kind(
-                    f"{self.strict} rules out recovery, and the lowering pass {first.subject} failed: {first.error}"
+                raise recovery_ruled_out(
+                    self.strict, f"the lowering pass {first.subject} failed: {first.error}"
                 )
             split, plan = self._place(lowered, convert=not empty)
         self.peers.agree(plan.layout_digest)

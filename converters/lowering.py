@@ -34,16 +34,18 @@ class Lowered:
     preserved: tuple[str, ...]
 
 
-def decomposition_table(settings: Any, options: Options) -> dict[Any, Any]:
-    """Torch-TensorRT's table, less the ops that the user forced out, which must stay recognisable."""
+def decomposition_table(settings: Any, options: Options) -> tuple[dict[Any, Any], tuple[str, ...]]:
+    """Torch-TensorRT's table less the forced ops, which must stay recognisable; and which of them it had."""
     table = internals.get_decompositions(
         settings.enable_experimental_decompositions,
         settings.decompose_attention,
         settings.use_distributed_mode_trace,
         use_fp32_acc=settings.use_fp32_acc,
     )
+    table = corrected(table)
     kept = _preservable(*options.torch_executed_ops)
-    return {op: rule for op, rule in corrected(table).items() if op not in kept}
+    preserved = tuple(name for name in options.torch_executed_ops if _preservable(name) & table.keys())
+    return {op: rule for op, rule in table.items() if op not in kept}, preserved
 
 
 def _preservable(*names: str) -> set[Any]:
@@ -67,7 +69,8 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
     private.forget_guards(prepared)  # the compiled model checks them; torch fails on those of **kwargs
     shielding.anchor_draws(prepared.graph_module)
     try:
-        source = private.unlifted(prepared.run_decompositions(decomposition_table(settings, options)))
+        table, preserved = decomposition_table(settings, options)
+        source = private.unlifted(prepared.run_decompositions(table))
     except Exception as error:
         shared = "expected compiled_fn" in str(error)
         hint = " It writes to a buffer or input that shares memory with another; clone one of them." * shared
@@ -102,9 +105,7 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
             passes = [p for p in passes if p is not failure.culprit]
     shielding.fresh_outputs(gm, {str(node.target) for node in source.graph.find_nodes(op="get_attr")})
     private.copy_calling_convention(source.graph, gm.graph)
-    table = decomposition_table(settings, Options()) if options.torch_executed_ops else {}
-    preserved = [name for name in options.torch_executed_ops if _preservable(name) & table.keys()]
-    return Lowered(private.copy_module(gm), skipped, tuple(preserved))
+    return Lowered(private.copy_module(gm), skipped, preserved)
 
 
 class _QuietGraph(fx.Graph):

@@ -114,7 +114,7 @@ class Planner:
                 return split
             if strict:
                 raise refusal(strict, faults)
-            origin = {name: healed.node for healed in self.healed for name in healed.nodes}
+            origin = self._origins()
             ops = {
                 node.name: traits.name
                 for node, traits in zip(split.reading.nodes, split.reading.traits)
@@ -164,7 +164,7 @@ class Planner:
             from .healing import Healer
             from .lowering import decomposition_table
 
-            self._healer = Healer(self._accepts, decomposition_table(self.settings.trt, self.options))
+            self._healer = Healer(self._accepts, decomposition_table(self.settings.trt, self.options)[0])
         return self._healer
 
     def _accepts(self, node: fx.Node) -> bool:
@@ -199,10 +199,14 @@ class Planner:
         healed.unmatched = reading.unmatched
         return healed
 
+    def _origins(self) -> dict[str, str]:
+        """For each node of a replacement, the node that it replaces."""
+        return {name: healed.node for healed in self.healed for name in healed.nodes}
+
     def _useless(self, split: Split) -> set[str]:
         """The rewrites that PyTorch would run after all, or that fill an engine by their own length."""
         table = split.reading.table
-        origin = {name: healed.node for healed in self.healed for name in healed.nodes}
+        origin = self._origins()
         useless = set()
         for block in split.placement.blocks:
             rewritten = {origin[name] for row in block.nodes if (name := table.names[row]) in origin}
@@ -216,10 +220,14 @@ class Planner:
         return useless
 
 
+def recovery_ruled_out(setting: str, failure: str) -> Exception:
+    kind = FullCompilationError if setting == "require_full_compilation" else BuildError
+    return kind(f"{setting} rules out recovery, and {failure}")
+
+
 def refusal(setting: str, faults: list[Fault]) -> Exception:
     lines = "".join(f"\n  {fault.node}: the {fault.stage} failed: {fault.error}" for fault in faults)
-    kind = FullCompilationError if setting == "require_full_compilation" else BuildError
-    return kind(f"{setting} rules out recovery, and {len(faults)} node(s) failed:{lines}")
+    return recovery_ruled_out(setting, f"{len(faults)} node(s) failed:{lines}")
 
 
 def warn_recovered(recovered: Iterable[Recovered]) -> None:

@@ -71,7 +71,7 @@ def propose(table: Table, options: Options) -> Placement:
         problem = problem.without({unit: small.get(unit, cause) for unit in lost})
         levels, proven = solve(problem)  # what is left may merge, and has new boundaries
         if _engines(levels) > most or _dropped(problem, levels, cause):
-            levels, proven = kept, proven and False
+            levels, proven = kept, None if proven is None else False
 
     by_unit = problem.reasons | _dropped(problem, levels, _block_cause(options))
     blocks = problem.blocks(levels)
