@@ -1,17 +1,9 @@
-"""Maps the top-level folders into the one import package ``trtsplit``."""
+"""The metadata is in pyproject.toml. ``src/trtsplit`` links to the top-level source folders."""
 
-from setuptools import setup
-
-FOLDERS = {
-    "trtsplit": "api",
-    "trtsplit.partitioners": "partitioners",
-    "trtsplit.converters": "converters",
-    "trtsplit.distributed": "distributed",
-    "trtsplit.tools": "tools",
-}
+from setuptools import find_packages, setup
 
 setup(
-    packages=list(FOLDERS),
-    package_dir=FOLDERS,
-    package_data={"trtsplit": ["py.typed"], "trtsplit.tools": ["*.html", "*.css", "*.js"]},
+    package_dir={"": "src"},
+    packages=find_packages("src"),
+    package_data={"trtsplit": ["py.typed"], "trtsplit.tools.reports": ["*.html", "*.css", "*.js"]},
 )

@@ -22,7 +22,7 @@ import torch
 import trtsplit
 from benchmarks.common import table
 from benchmarks.models import FORCED
-from trtsplit.converters import host
+from trtsplit.converters.torch_trt import host
 
 REPEATS = 3
 PHASES = ("export", "lower", "partition", "build")
@@ -32,7 +32,7 @@ def stock(model: torch.nn.Module, args: Any, ops: set[str]) -> dict[str, float]:
     from torch_tensorrt.dynamo import CompilationSettings, lowering, partitioning
     from torch_tensorrt.dynamo.conversion._conversion import infer_module_output_dtypes
 
-    from trtsplit.converters import internals
+    from trtsplit.converters.torch_trt import internals
 
     settings, marks = CompilationSettings(torch_executed_ops=ops), [time.perf_counter()]
     program = torch.export.export(model, args)

@@ -24,8 +24,8 @@ import trtsplit
 from benchmarks.common import geometric_mean, lower_like_stock, table
 from benchmarks.graphs import FORCED_OUT, GENERATED
 from benchmarks.models import FORCED
-from trtsplit.converters import host
-from trtsplit.partitioners.torch_private import copy_module
+from trtsplit.common.torch_private import copy_module
+from trtsplit.converters.torch_trt import host
 
 LIMIT = 60  # seconds for one call
 BUDGET = 4  # seconds of repeats for one partitioner on one graph, beyond its first call

@@ -16,7 +16,7 @@ import torch
 
 import trtsplit
 from benchmarks.models import from_config, from_timm, from_torchvision, image, tokens
-from trtsplit.partitioners.errors import summary
+from trtsplit.errors import summary
 
 TORCHVISION = """
     alexnet convnext_tiny efficientnet_b0 googlenet mnasnet0_5 mobilenet_v3_small regnet_y_400mf resnet18

@@ -10,84 +10,42 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from . import schema
-from .errors import PlanError, SettingsError
-from .files import write_atomically
-from .options import Options
-from .table import COMPUTE, CONSTANT, PLACED, ROLES, SIZE, Block, Cause, Group, Table
-from .validate import validate
+from trtsplit.common import records
+from trtsplit.common.files import write_atomically
+from trtsplit.errors import PlanError, SettingsError
+from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.placement.table import (
+    COMPUTE,
+    CONSTANT,
+    PLACED,
+    ROLES,
+    SIZE,
+    Block,
+    Group,
+    Table,
+)
+from trtsplit.partitioners.placement.validate import validate
+from trtsplit.partitioners.plan_records import (
+    Healed,
+    InPlace,
+    PlanNode,
+    Profile,
+    Recovered,
+    Segment,
+    Together,
+    Unchecked,
+)
 
 if TYPE_CHECKING:
     import networkx
 
 FORMAT = "trtsplit-plan"
-VERSION = 1
+VERSION = 2
+#: The rules of lowering, support and healing that shape a graph. A stored Plan is applied under its own.
+EDITION = 2
 MAX_FILE_BYTES = 1 << 30
-
-
-class PlanNode(NamedTuple):
-    """One node of the graph. ``role`` is one of ``table.ROLES``."""
-
-    name: str
-    op: str
-    role: str
-    inputs: tuple[str, ...] = ()
-    dtype: str = ""
-    shape: tuple[int | str, ...] | None = None  # None unless it is a tensor; a symbolic size is text
-    nbytes: int = 0
-    flops: int = 0
-    module: str = ""
-    module_class: str = ""
-    source: str = ""  # "file:line"
-    code: str = ""  # the text of that line
-    #: Why it is in PyTorch; None in an engine.
-    reason: Cause | None = None
-    #: All that keeps this node itself out of TensorRT. Empty if it only follows its neighbours.
-    causes: tuple[Cause, ...] = ()
-    after: tuple[str, ...] = ()
-    owner: str | None = None
-    inputless: bool = False
-
-
-class Segment(NamedTuple):
-    """``nodes``, ``inputs`` and ``outputs`` are node names. Weights are never inputs."""
-
-    name: str
-    engine: bool
-    nodes: tuple[str, ...]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-
-
-class Together(NamedTuple):
-    kind: str
-    subject: str
-    nodes: tuple[str, ...]
-
-
-class Healed(NamedTuple):
-    """``node`` was rewritten by ``rule`` into ``nodes``."""
-
-    node: str
-    op: str
-    rule: str
-    nodes: tuple[str, ...]
-
-
-class Recovered(NamedTuple):
-    """A failure that the compile went on from.
-
-    ``stage`` is "lowering", "converter" or "builder"; ``subject`` is the pass or the op; ``action`` is
-    "skipped", "healed" or "pytorch".
-    """
-
-    stage: str
-    subject: str
-    error: str
-    action: str
-    nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,6 +68,13 @@ class Plan:
     #: decompose. With other settings the graph itself may differ there.
     unused_rewrites: tuple[str, ...] = ()
     decomposed_ops: tuple[str, ...] = ()
+    # Version 1 ends here. It reads as version 2 with these defaults.
+    edition: int = 1
+    #: Whether the conversion of each distinct call in an engine was compared with eager, but for ``unchecked``.
+    checked: bool = False
+    unchecked: tuple[Unchecked, ...] = ()
+    in_place: tuple[InPlace, ...] = ()
+    profiles: tuple[Profile, ...] = ()
 
     @cached_property
     def _by_name(self) -> Mapping[str, PlanNode]:
@@ -166,7 +131,7 @@ class Plan:
     def to_json(self) -> str:
         """The same text for the same plan, with a line for each segment and node."""
         lines = []
-        for key, value in {"format": FORMAT, "version": VERSION, **schema.dump(self)}.items():
+        for key, value in {"format": FORMAT, "version": VERSION, **records.dump(self)}.items():
             text = json.dumps(value)
             if value and isinstance(value, list):
                 text = "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
@@ -177,10 +142,10 @@ class Plan:
     def from_json(text: str | bytes) -> Plan:
         """Read and check a Plan. Raises PlanError with the cause."""
         try:
-            data = schema.parse(text, FORMAT, VERSION)
-            plan: Plan = schema.load(Plan, data)
+            data = records.parse(text, FORMAT, VERSION)
+            plan: Plan = records.load(Plan, data)
             _check(plan)
-        except (schema.SchemaError, SettingsError, PlanError) as error:
+        except (records.SchemaError, SettingsError, PlanError) as error:
             raise PlanError(f"Not a valid Plan: {error}") from None
         return plan
 
@@ -198,33 +163,40 @@ class Plan:
         except PlanError as error:
             raise PlanError(f"{path}: {error}") from None
 
+    # Reports live in ``tools`` and read only the Plan. These methods are the one import that reaches up.
+
     def to_networkx(self) -> networkx.DiGraph:
         """The segments as nodes, with the bytes that pass between them on the edges."""
-        return _reports().to_networkx(self)
+        from trtsplit.tools import reports
+
+        return reports.to_networkx(self)
 
     def to_dot(self) -> str:
-        return _reports().to_dot(self)
+        from trtsplit.tools import reports
+
+        return reports.to_dot(self)
 
     def to_svg(self) -> str:
-        return _reports().to_svg(self)
+        from trtsplit.tools import reports
+
+        return reports.to_svg(self)
 
     def to_html(self) -> str:
         """The visualizer's page."""
-        return _reports().to_html(self)
+        from trtsplit.tools import reports
+
+        return reports.to_html(self)
 
     def explain(self, name: str) -> str:
         """Why the node, or the nodes of the module or op, called ``name`` are where they are."""
-        return _reports().explain(self, name)
+        from trtsplit.tools import reports
+
+        return reports.explain(self, name)
 
     def _repr_html_(self) -> str:
-        return _reports().to_notebook(self)
+        from trtsplit.tools import reports
 
-
-def _reports() -> Any:
-    """Reports live in ``tools`` and read only the Plan; these methods are just the way to them."""
-    import importlib
-
-    return importlib.import_module("trtsplit.tools.reports")
+        return reports.to_notebook(self)
 
 
 def _hash(data: Any) -> str:

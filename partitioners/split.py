@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from torch import fx
 
-from .boundaries import Boundary, find_boundaries
-from .describe import describe, graph_digest
-from .errors import FullCompilationError, PlanError, SettingsError, summary
-from .flops import count_flops
-from .options import Options
-from .placement import Placement, place
-from .plan import Plan, blocks_of
-from .reader import Reading
-from .splitter import FastSplitter
-from .stitch import stitch
-from .table import COMPUTE
-from .validate import validate
+from trtsplit.common.process import paused_gc
+from trtsplit.errors import FullCompilationError, PlanError, SettingsError, summary
+from trtsplit.partitioners.analysis.flops import count_flops
+from trtsplit.partitioners.analysis.reading import Reading
+from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.placement.place import Placement, place
+from trtsplit.partitioners.placement.table import COMPUTE
+from trtsplit.partitioners.placement.validate import validate
+from trtsplit.partitioners.plan import Plan, blocks_of
+from trtsplit.partitioners.splitter import FastSplitter
+from trtsplit.partitioners.stitching.boundaries import Boundary, find_boundaries
+from trtsplit.partitioners.stitching.describe import describe, graph_digest
+from trtsplit.partitioners.stitching.stitch import stitch
 
 log = logging.getLogger("trtsplit")
 
@@ -59,23 +57,6 @@ class Split:
         else:
             why = "the graph computes nothing from its inputs"
         log.warning("No TensorRT engine was made: %s.", why)
-
-
-@contextmanager
-def paused_gc() -> Iterator[None]:
-    """We allocate many objects and free few, so collections would only rescan the user's graph."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            if (
-                not gc.get_freeze_count()
-            ):  # file what we made as long-lived, or it is scanned twice to find out
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
 
 
 def split_graph(reading: Reading, options: Options, inline: bool) -> Split:

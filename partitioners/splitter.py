@@ -7,14 +7,14 @@ from functools import cached_property
 from torch import fx
 from torch.fx.passes.splitter_base import Subgraph, _SplitterBase, _SplitterSettingBase
 
-from .boundaries import find_boundaries
-from .options import Options
-from .placement import Placement, propose
-from .plan import segment_name
-from .reader import Reading
-from .stitch import stitch
-from .table import PLACED, Block
-from .validate import validate
+from trtsplit.partitioners.analysis.reading import Reading
+from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.placement.place import Placement, propose
+from trtsplit.partitioners.placement.table import PLACED, Block
+from trtsplit.partitioners.placement.validate import validate
+from trtsplit.partitioners.plan import segment_name
+from trtsplit.partitioners.stitching.boundaries import find_boundaries
+from trtsplit.partitioners.stitching.stitch import stitch
 
 
 class FastSplitter(_SplitterBase):

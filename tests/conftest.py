@@ -29,7 +29,7 @@ def warnings_logged(caplog):
 @pytest.fixture
 def register_converter():
     """Registers real converters as a user would, and takes them out again after the test."""
-    from trtsplit.converters import internals
+    from trtsplit.converters.torch_trt import internals
 
     registry, before = internals.REGISTRY.registries[0], {}
 

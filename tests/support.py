@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from trtsplit.converters import host
+from trtsplit.converters.torch_trt import host
 
 PARTITIONERS = [True, False]
 

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from trtsplit.partitioners.plan import PlanNode
+from trtsplit.partitioners.plan_records import PlanNode
 
 # Controls, direction overrides and non-characters: they steer a terminal, or are illegal in XML or UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

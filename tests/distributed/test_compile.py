@@ -17,7 +17,7 @@ import trtsplit
 from tests.distributed.models import Block, Then, block_plan
 from tests.distributed.pool import CONTEXT, LOOPBACK, mesh, on_ranks
 from tests.support import isolate_engines
-from trtsplit.converters import host
+from trtsplit.converters.torch_trt import host
 from trtsplit.distributed import expand, recv_weights, scatter_weights, send_weights
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these ranks compute on the CPU")

@@ -11,7 +11,7 @@ from tests.distributed.models import Block, block_plan
 from tests.distributed.pool import mesh, on_ranks
 from trtsplit.distributed import PeerError, expand, scatter_weights
 from trtsplit.distributed.ranks import Ranks
-from trtsplit.partitioners.errors import PlanError
+from trtsplit.errors import PlanError
 
 
 def place_in(group):

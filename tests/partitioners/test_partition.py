@@ -22,8 +22,8 @@ from tests.support import (
     engine_ops,
     isolate_engines,
 )
-from trtsplit.partitioners import reader
-from trtsplit.partitioners.options import Options
+from trtsplit.partitioners.analysis import reader
+from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.splitter import FastSplitter
 
 X = (rnd(4, 4),)
@@ -180,7 +180,7 @@ def test_a_graph_past_the_limit_is_refused(monkeypatch):
 
 def test_the_fast_splitter_is_a_splitter():
     gm, options = raw(lambda x: x.sin().tanh().cos(), *X), Options(min_block_size=1)
-    splitter = FastSplitter(reader.Reading(gm, reader.Predicate(not_tanh, gm), options), options)
+    splitter = FastSplitter(reader.read(gm, reader.Predicate(not_tanh, gm), options), options)
     assert isinstance(splitter, _SplitterBase) and list(children(splitter())) == [
         "_run_on_acc_0",
         "_run_on_acc_2",

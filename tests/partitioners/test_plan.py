@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from trtsplit import Plan, PlanError
-from trtsplit.partitioners.placement import place
+from trtsplit.partitioners.placement.place import place
 from trtsplit.partitioners.plan import blocks_of, options_of, table_of
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "plan-v1.json"
@@ -13,7 +13,9 @@ FIXTURE = Path(__file__).parent.parent / "fixtures" / "plan-v1.json"
 
 def test_version_1_opens_whole():
     plan = Plan.load(FIXTURE)
-    assert json.loads(plan.to_json()) == json.loads(FIXTURE.read_text())
+    stored, written = json.loads(FIXTURE.read_text()), json.loads(plan.to_json())
+    assert {key: written[key] for key in stored} == stored | {"version": 2}
+    assert plan.edition == 1 and not plan.checked
     assert [segment.engine for segment in plan.segments] == [True, False, True, False]
     assert plan.node("tanh").reason.kind == "forced_op" and plan.node("tanh").shape[1] == 4
     assert place(table_of(plan), options_of(plan)).blocks == blocks_of(plan)
@@ -30,7 +32,7 @@ def test_an_editors_copy_reads_the_same(encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "newer"),
+        (lambda d: d.update(version=3), "newer"),
         (lambda d: d.pop("format"), "trtsplit-plan"),
         (lambda d: d.pop("segments"), "lacks the key 'segments'"),
         (lambda d: d["nodes"][1].update(nbytes="big"), r"nodes\[1\].nbytes must be a whole number"),

@@ -59,7 +59,7 @@ def nasty_plan(name):
     """``name`` stands wherever a Plan holds the user's text."""
     from dataclasses import replace
 
-    from trtsplit.partitioners.plan import Healed, Recovered
+    from trtsplit.partitioners.plan_records import Healed, Recovered
 
     plan = partitioned(graph_of("relu erfinv tanh digamma neg", module=name))
 

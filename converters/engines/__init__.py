@@ -1,0 +1,1 @@
+"""Segments to networks and engines, and running those."""

@@ -1,0 +1,109 @@
+"""The key of an engine: a hash of all that it is built from. Node names don't enter it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import inspect
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from trtsplit.common import torch_private as private
+from trtsplit.converters.engines import profiles
+from trtsplit.converters.torch_trt import host, internals
+from trtsplit.converters.torch_trt.settings import BuildSettings
+from trtsplit.converters.verdicts.support import is_built_in
+from trtsplit.partitioners.analysis.values import raw_bytes
+
+
+def versions() -> dict[str, str]:
+    try:
+        own = metadata.version("trtsplit")
+    except metadata.PackageNotFoundError:
+        own = "unknown"
+    return {
+        "trtsplit": own,
+        "torch": str(torch.__version__),
+        "torch_tensorrt": internals.torch_tensorrt.__version__,
+        internals.LIBRARY: internals.trt.__version__,
+    }
+
+
+@cache
+def _builder_identity() -> str:
+    """Library versions, and our own network code, which changes between releases of one number."""
+    code = hashlib.sha256(Path(__file__).with_name("network.py").read_bytes()).hexdigest()
+    return repr((versions(), code, host.platform_name()))
+
+
+class Keys:
+    """Makes the keys of one compile, hashing each weight and each user's converter once."""
+
+    def __init__(self, settings: BuildSettings) -> None:
+        self._settings = settings
+        gpu = torch.cuda.get_device_name(settings.trt.device.gpu_id) if host.has_gpu() else ""
+        self._common = repr((_builder_identity(), settings.fingerprint(), gpu)).encode()
+        self._known: dict[int, tuple[Any, str]] = {}  # holds each object, so that its id stays its own
+
+    def of(self, segment: fx.GraphModule) -> str:
+        position: dict[fx.Node, str] = {}
+        lines = [repr(profiles.bindings(segment, self._settings.trt.truncate_double))]
+
+        def text(item: Any) -> str:
+            if isinstance(item, fx.Node):
+                return position[item]
+            return self._once(item, _tensor) if isinstance(item, torch.Tensor) else repr(item)
+
+        for node in segment.graph.nodes:
+            position[node] = f"%{len(position)}"
+            if node.op == "get_attr":
+                lines.append(text(private.fetch(segment, str(node.target))))
+            else:
+                op = self._once(node.target, _converters) if node.op == "call_function" else node.op
+                value = node.meta.get("val")
+                kind = f"{value.dtype}{tuple(value.shape)}" if isinstance(value, torch.Tensor) else ""
+                marks = [(key, repr(mark)) for key, mark in node.meta.items() if key.startswith("_fp8")]
+                lines.append(f"{op}{fx.node.map_aggregate((node.args, node.kwargs), text)}{kind}{marks}")
+        return hashlib.sha256(self._common + "\n".join(lines).encode()).hexdigest()
+
+    def _once(self, item: Any, describe: Any) -> str:
+        if id(item) not in self._known:
+            self._known[id(item)] = (item, describe(item))
+        return self._known[id(item)][1]
+
+
+def _tensor(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype}{tuple(tensor.shape)}{hashlib.sha256(raw_bytes(tensor).numpy().data).hexdigest()}"
+
+
+def _converters(op: Any) -> str:
+    """The op, and for each converter that a user registered, its code and the values that it closes over."""
+    parts = [private.qualified_name(op)]
+    for converter in internals.converters_for(op):
+        if is_built_in(converter):
+            continue
+        for function in (converter.converter_implementation, converter.capability_validator):
+            function = inspect.unwrap(function)
+            code = getattr(function, "__code__", None)
+            if code is None:
+                parts.append(repr(function))  # has an address, so it never matches in another process
+                continue
+            with contextlib.suppress(OSError):
+                parts.append(hashlib.sha256(Path(code.co_filename).read_bytes()).hexdigest())
+            closure = inspect.getclosurevars(function)
+            held = [
+                *code.co_consts,
+                *(function.__defaults__ or ()),
+                *closure.nonlocals.values(),
+                *closure.globals.values(),
+            ]
+            plain = [item for item in held if isinstance(item, bool | int | float | str | tuple)]
+            parts.append(
+                repr((function.__qualname__, code.co_firstlineno, code.co_code, code.co_names, plain))
+            )
+    return repr(parts)

@@ -1,0 +1,1 @@
+"""Rewrites of calls that TensorRT refuses into calls that it takes."""

@@ -1,0 +1,1 @@
+"""An exported program to the ATen graph that the converters know."""

@@ -1,0 +1,1 @@
+"""Importing Torch-TensorRT, its private API and its settings."""

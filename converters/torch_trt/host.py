@@ -1,0 +1,111 @@
+"""Importing Torch-TensorRT, and using it on a host that has no GPU.
+
+Torch-TensorRT asks the device questions at import and while lowering, though TensorRT-RTX builds
+without one. On a host without CUDA, and only inside ``session``, four stand-ins answer them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from trtsplit.common.process import exclusive, quiet, replaced, stderr_to_debug_log
+from trtsplit.errors import BuildError, MissingExtraError, summary
+
+_INSTALL = 'pip install ".[rtx]" (builds without a GPU) or pip install ".[tensorrt]" in the trtsplit checkout'
+_ANSWERS = {
+    "get_device_capability": lambda device=None: (8, 6),
+    "current_device": lambda: 0,
+    "mem_get_info": lambda device=None: (1 << 40, 1 << 40),
+}
+
+_sessions = 0
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def platform_name() -> str:
+    return f"{platform.system()}-{platform.machine()}"
+
+
+def is_installed() -> bool:
+    try:
+        return importlib.util.find_spec("torch_tensorrt") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+@contextlib.contextmanager
+def session() -> Iterator[Any]:
+    """Gives the module ``torch_tensorrt``, usable on this host. Threads take turns; sessions may nest."""
+    global _sessions
+    with exclusive(), contextlib.ExitStack() as stack:
+        if not _sessions:
+            _open(stack)
+        _sessions += 1
+        try:
+            yield sys.modules["torch_tensorrt"]
+        finally:
+            _sessions -= 1
+
+
+def tensorrt_module() -> Any:
+    """The module ``torch_tensorrt``. Without a GPU, most of it works only inside ``session``."""
+    if _sessions:  # perhaps another thread's, which may be waiting for this one
+        return sys.modules["torch_tensorrt"]
+    with session() as module:
+        return module
+
+
+@contextlib.contextmanager
+def stand_ins() -> Iterator[None]:
+    """The answers alone, for as long as Torch-TensorRT's own entry points may run. Threads don't wait."""
+    with contextlib.ExitStack() as stack:
+        with exclusive():
+            _open(stack)
+        yield
+
+
+def _open(stack: contextlib.ExitStack) -> None:
+    if has_gpu():
+        _import()
+        return
+    for name, answer in _ANSWERS.items():
+        stack.enter_context(replaced(torch.cuda, name, answer))
+    device = _import().Device
+    convert = device.to
+
+    def to(self: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
+        return torch.device("cpu") if kind is torch.device else convert(self, kind, *args, **kwargs)
+
+    stack.enter_context(replaced(device, "to", to))
+
+
+def _import() -> Any:
+    if module := sys.modules.get("torch_tensorrt"):
+        return module
+    if not is_installed():
+        raise MissingExtraError(f"This needs Torch-TensorRT, which isn't installed. Run {_INSTALL}.")
+    try:
+        # It warns of optional packages that most models don't need, and from C++ of the missing GPU.
+        with (
+            quiet(logging.WARNING),
+            contextlib.nullcontext() if has_gpu() else stderr_to_debug_log("Importing Torch-TensorRT"),
+        ):
+            return importlib.import_module("torch_tensorrt")
+    except ImportError as error:
+        raise MissingExtraError(
+            f"Torch-TensorRT can't be imported ({summary(error)}). Run {_INSTALL}."
+        ) from error
+    except Exception as error:
+        raise BuildError(f"Torch-TensorRT can't be imported ({summary(error)}).") from error

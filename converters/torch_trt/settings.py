@@ -1,0 +1,118 @@
+"""Torch-TensorRT's own build settings, checked before any slow work starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trtsplit.converters.torch_trt import host, internals
+from trtsplit.errors import SettingsError, summary
+from trtsplit.partitioners.placement.options import unknown_setting
+
+log = logging.getLogger("trtsplit")
+
+_IGNORED = {
+    "enabled_precisions": "engines keep the model's own dtypes",
+    "use_explicit_typing": "engines keep the model's own dtypes",
+    "use_python_runtime": "Torch-TensorRT picks its runtime",
+    "debug": "set the level of the 'trtsplit' logger",
+    "cache_built_engines": "use cache_dir",
+    "reuse_cached_engines": "use cache_dir",
+    "engine_cache_dir": "use cache_dir",
+    "enable_resource_partitioning": "use max_engine_bytes",
+    "cpu_memory_budget": "use max_engine_bytes",
+    "offload_module_to_cpu": "the PyTorch segments stay on the GPU",
+}
+_WHOLE_OR_NONE = ("max_aux_streams", "optimization_level")
+_TARGETS = "target_compute_capabilities"
+# What TensorRT-RTX builds for when no target is named.
+_DEFAULT_TARGETS = ((8, 0), (8, 6), (8, 9), (12, 0), (12, 1))
+# These don't change an engine, or reach it only through the graph.
+_NOT_IN_ENGINES = frozenset(
+    ("device", "timing_cache_path", "lazy_engine_init", "autocast_calibration_dataloader")
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildSettings:
+    trt: Any  # a CompilationSettings
+    targets: tuple[tuple[int, int], ...] = ()  # compute capabilities; empty for the default
+
+    def fingerprint(self) -> str:
+        """Equal for settings that build the same engines."""
+        values = {field.name: getattr(self.trt, field.name) for field in dataclasses.fields(self.trt)}
+        shown = {
+            name: sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
+            for name, value in values.items()
+            if name not in _NOT_IN_ENGINES
+        }
+        return repr((shown, self.targets, str(self.trt.device.device_type)))
+
+
+def build_settings(given: Mapping[str, Any], others: Iterable[str] = ()) -> BuildSettings:
+    """Check ``given``. ``others`` are our own settings' names, for suggestions. Needs a session."""
+    defaults = internals.CompilationSettings()
+    known = {field.name for field in dataclasses.fields(defaults)}
+    # Torch-TensorRT's default treats any attention bias as a causal mask, which changes values.
+    chosen: dict[str, Any] = {"attn_bias_is_causal": False}
+    for name, value in given.items():
+        if name in _IGNORED:
+            if value:
+                log.warning("%s has no effect in trtsplit: %s.", name, _IGNORED[name])
+        elif name in known and name != _TARGETS:
+            chosen[name] = _checked(name, value, getattr(defaults, name))
+        elif name != _TARGETS:
+            raise unknown_setting(name, [*known, *others, _TARGETS])
+    if chosen.get("strip_engine_weights"):
+        raise SettingsError("strip_engine_weights=True would leave engines that nothing refits. Drop it.")
+    targets = _targets(given.get(_TARGETS))
+    if _TARGETS in known and internals.IS_RTX and (targets or not host.has_gpu()):
+        chosen[_TARGETS] = list(targets or _DEFAULT_TARGETS)  # 2.15 would ask for the current GPU
+    try:
+        return BuildSettings(internals.CompilationSettings(**chosen), targets)
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"Torch-TensorRT refuses the settings: {summary(error)}") from None
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    try:
+        if name == "device":
+            return internals.to_device(value)
+        if name == "engine_capability":
+            return internals.engine_capability(value)
+    except Exception as error:
+        raise SettingsError(f"{name}={value!r} is not valid: {summary(error)}") from None
+    kind = int if name in _WHOLE_OR_NONE and value is not None else type(default)
+    if kind in (bool, int, str) and type(value) is not kind:
+        words = {bool: "True or False", int: "a whole number", str: "text"}[kind]
+        raise SettingsError(f"{name} must be {words}, not {value!r}.")
+    if name == "optimization_level" and value not in (None, *range(6)):
+        raise SettingsError(f"optimization_level must be from 0 to 5, not {value!r}.")
+    if kind is int and value < min(default or 0, 0):
+        raise SettingsError(f"{name} can't be {value}.")
+    return value
+
+
+def _targets(value: Any) -> tuple[tuple[int, int], ...]:
+    if not value:
+        return ()
+    if not internals.IS_RTX:
+        raise SettingsError(f"{_TARGETS} needs TensorRT-RTX; TensorRT builds for the GPU that it runs on.")
+    names = sorted(
+        (n for n in dir(internals.trt.ComputeCapability) if n.startswith("SM")), key=lambda n: int(n[2:])
+    )
+    found = set()
+    for item in value if isinstance(value, list | set | tuple) and not _is_pair(value) else [value]:
+        digits = re.sub(r"^sm_?|\.", "", "".join(map(str, item)) if _is_pair(item) else str(item).lower())
+        if f"SM{digits}" not in names:
+            choices = ", ".join(f"{name[2:-1]}.{name[-1]}" for name in names)
+            raise SettingsError(f"{_TARGETS}: TensorRT-RTX can't build for {item!r}. It knows {choices}.")
+        found.add(divmod(int(digits), 10))
+    return tuple(sorted(found))
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and [type(n) for n in value] == [int, int] and value[1] < 10

@@ -1,0 +1,1 @@
+"""Whether TensorRT takes a node or a value."""

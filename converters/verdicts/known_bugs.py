@@ -1,0 +1,77 @@
+"""Calls that Torch-TensorRT's built-in converters accept but get wrong. Each check says how, or None."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from trtsplit.partitioners.analysis.op_traits import traits_of
+
+aten = torch.ops.aten
+Check = Callable[[fx.Node], str | None]
+
+
+def check_for(op: Any, healing: bool) -> Check | None:
+    """With ``healing``, also a fault too rare to be worth an engine break, since a rewrite avoids it."""
+    if op in _CHECKS:
+        return _CHECKS[op]
+    if op is aten.where.self:
+        return _narrows_int64 if healing else None
+    traits = traits_of(op)
+    casts_first = op in (aten.div.Tensor, aten.div.Scalar, operator.truediv)
+    return _truncates_scalar if (traits.pointwise or traits.arithmetic) and not casts_first else None
+
+
+def _value(argument: Any) -> Any:
+    return argument.meta.get("val") if isinstance(argument, fx.Node) else None
+
+
+def _truncates_scalar(node: fx.Node) -> str | None:
+    for scalar in (*node.args, *node.kwargs.values()) if node.kwargs else node.args:
+        if type(scalar) is float and not scalar.is_integer():
+            for value in map(_value, node.all_input_nodes):
+                if isinstance(value, torch.SymInt) or getattr(value, "dtype", None) in (
+                    torch.int32,
+                    torch.int64,
+                ):
+                    return (
+                        f"its converter rounds the scalar {scalar} to the integer type of the other operand"
+                    )
+    return None
+
+
+def _narrows_int64(node: fx.Node) -> str | None:
+    wide = getattr(node.meta.get("val"), "dtype", None) == torch.int64
+    return "its converter narrows int64 to int32" if wide else None
+
+
+def _reduces_in_float(node: fx.Node) -> str | None:
+    whole = getattr(_value(node.args[0]), "dtype", None) == torch.int32
+    return "its converter rounds int32 through float32" if whole else None
+
+
+def _sorts_vector(node: fx.Node) -> str | None:
+    rank = getattr(_value(node.args[0]), "ndim", 2)
+    return "TensorRT can't sort a tensor of rank below 2" if rank < 2 else None
+
+
+def _misaligns_causal_mask(node: fx.Node) -> str | None:
+    causal = node.args[5] if len(node.args) > 5 else node.kwargs.get("is_causal", False)
+    query, key = map(_value, node.args[:2])
+    if causal and query is not None and not statically_known_true(query.size(-2) == key.size(-2)):
+        return "its converter aligns the causal mask differently when query and key lengths differ"
+    return None
+
+
+_CHECKS: dict[Any, Check] = {
+    aten.amax.default: _reduces_in_float,
+    aten.amin.default: _reduces_in_float,
+    aten.sort.default: _sorts_vector,
+    aten.topk.default: _sorts_vector,
+    aten.scaled_dot_product_attention.default: _misaligns_causal_mask,
+}

@@ -1,7 +1,0 @@
-"""Tensor parallelism: one exported graph becomes a graph per rank, and weights move in place."""
-
-from trtsplit.distributed.expansion import expand
-from trtsplit.distributed.ranks import PeerError
-from trtsplit.distributed.weights import recv_weights, scatter_weights, send_weights
-
-__all__ = ["PeerError", "expand", "recv_weights", "scatter_weights", "send_weights"]

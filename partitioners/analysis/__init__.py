@@ -1,0 +1,1 @@
+"""Reads an FX graph into the Table that placement works on."""

@@ -1,0 +1,1 @@
+"""Decides which segment each node runs in. Free of torch."""

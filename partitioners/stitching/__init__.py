@@ -1,0 +1,1 @@
+"""A placement to a split module, and to a Plan."""

@@ -1,0 +1,1 @@
+"""What every package shares: files, records, process-wide state and torch's private API."""

@@ -1,0 +1,105 @@
+"""Every change that trtsplit makes to process-wide state. Each is undone. Free of torch.
+
+torch's tracer and Torch-TensorRT's registry are global too, so whatever uses them holds ``exclusive``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+log = logging.getLogger("trtsplit")
+
+_turn = threading.RLock()
+_books = threading.RLock()  # guards the records below; never held while other code runs
+_ABSENT = object()
+#: For each replaced attribute: its owner's own value, then each replacement that is still in force.
+_replacements: dict[tuple[int, str], list[list[Any]]] = {}
+_pauses = 0
+_collecting = False
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """One thread at a time traces, lowers or converts. A thread may enter again."""
+    with _turn:
+        yield
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the length of the block. Blocks may end in any order."""
+    key, entry = (id(owner), name), [value]
+    with _books:
+        layers = _replacements.setdefault(key, [[None]])
+        # Read anew, since other code may have set it since the last replacement.
+        layers[-1][0] = vars(owner).get(name, _ABSENT) if isinstance(owner, type) else getattr(owner, name)
+        layers.append(entry)
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        with _books:
+            layers[:] = [layer for layer in layers if layer is not entry]
+            if layers[-1][0] is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, layers[-1][0])
+            if len(layers) == 1:
+                del _replacements[key]
+
+
+@contextlib.contextmanager
+def paused_gc() -> Iterator[None]:
+    """We allocate many objects and free few, so collections would only rescan the user's graph."""
+    global _pauses, _collecting
+    with _books:
+        if not _pauses:
+            _collecting = gc.isenabled()
+            gc.disable()
+        _pauses += 1
+    try:
+        yield
+    finally:
+        with _books:
+            _pauses -= 1
+            if not _pauses and _collecting:
+                gc.enable()
+
+
+@contextlib.contextmanager
+def quiet(level: int) -> Iterator[None]:
+    """Drop this thread's log messages up to ``level``, unless trtsplit's debug log is on."""
+    if log.isEnabledFor(logging.DEBUG):
+        yield
+        return
+    thread, handle = threading.get_ident(), logging.Logger.handle
+
+    def filtered(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.levelno > level or threading.get_ident() != thread:
+            handle(logger, record)
+
+    with replaced(logging.Logger, "handle", filtered):
+        yield
+
+
+@contextlib.contextmanager
+def stderr_to_debug_log(what: str) -> Iterator[None]:
+    """Catch what native code prints."""
+    with tempfile.TemporaryFile() as captured:
+        original = os.dup(2)
+        os.dup2(captured.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            captured.seek(0)
+            if text := captured.read().decode(errors="replace").strip():
+                log.debug("%s printed: %s", what, text)

@@ -1,0 +1,1 @@
+"""One exported graph to a graph for each rank."""

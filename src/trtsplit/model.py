@@ -1,0 +1,175 @@
+"""The compiled model: what ``compile`` and ``load`` return."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, Protocol
+
+import torch
+from torch import fx, nn
+
+from trtsplit.common import torch_private as private
+from trtsplit.errors import BuildError, FolderError, StaleWeightsError
+from trtsplit.partitioners.plan import Plan
+from trtsplit.runtime.parts import Parts
+from trtsplit.runtime.runners import check_backend, link, run_on, runner
+from trtsplit.runtime.weight_watch import Watch
+from trtsplit.storage import folder as folders
+
+log = logging.getLogger("trtsplit")
+
+
+class Job(Protocol):
+    """What a compiled model needs of the compile that made it, to make it again."""
+
+    source: nn.Module | None
+
+    def rerun(self, replacements: dict[str, Any]) -> Parts: ...
+
+
+class CompiledModel(nn.Module):
+    """Called like the model that it was compiled from. For inference: no gradients flow through it.
+
+    With CUDA its engines run. Without, each segment runs in PyTorch, and it says so once.
+    """
+
+    def __init__(self, parts: Parts, backend: str | None = None, job: Job | None = None) -> None:
+        super().__init__()
+        self.training = False
+        self._backend, self._job = backend, job
+        self._warned = False
+        self._linking = threading.Lock()
+        self._agreed = job is not None  # ranks that compile together compare their plans then
+        self._adopt(parts)
+
+    def _adopt(self, parts: Parts) -> None:
+        self._parts = parts
+        self._program: list[fx.GraphModule] = []  # made on the first call; in a list so as not to be a child
+        private.hold_only(self, parts.weights, parts.transient)
+        source = self._job.source if self._job else None
+        self._watch = Watch(parts.weights, parts.state, [self] if source is None else [self, source])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModel:
+        """A copy with its own weights and state. Like a loaded model, it can't be rebuilt."""
+        self._check_weights()
+        split, weights = copy.deepcopy((self._parts.split, self._parts.weights), memo)
+        return CompiledModel(replace(self._parts, split=split, weights=weights), self._backend)
+
+    def __getstate__(self) -> Any:
+        raise FolderError(
+            "A compiled model can't be pickled. Use compiled.save(folder) and trtsplit.load(folder)."
+        )
+
+    @property
+    def plan(self) -> Plan:
+        return self._parts.plan
+
+    @property
+    def split(self) -> fx.GraphModule:
+        """The split graph, with every segment as a PyTorch child."""
+        return self._parts.split
+
+    @property
+    def engines(self) -> Mapping[str, bytes]:
+        """Each serialized engine, by segment name. Empty after a dry run."""
+        return MappingProxyType({name: engine.data for name, engine in self._parts.engines.items()})
+
+    @property
+    def stats(self) -> Mapping[str, float]:
+        """How many engines were ``built`` and ``cached``, and the ``*_seconds`` of each phase."""
+        return MappingProxyType(self._parts.stats)
+
+    def extra_repr(self) -> str:
+        return repr(self.plan)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        parts = self._ready()
+        if not self._program:
+            with self._linking:
+                if not self._program:
+                    self._program.append(self._link())
+        flat = parts.signature.flatten(args, kwargs)
+        with torch.no_grad():
+            return parts.signature.unflatten(run_on(parts.device, self._program[0], flat))
+
+    def save(self, folder: str | os.PathLike[str], *, engine_weights: bool = True) -> None:
+        """Write one folder that ``trtsplit.load`` opens without the model's source.
+
+        ``engine_weights=False`` leaves out the PyTorch copy of the weights that engines hold; such a
+        folder runs only on a GPU.
+        """
+        self._check_weights()
+        folders.save(self._parts, folder, engine_weights)
+
+    def rebuild(self) -> None:
+        """Take in weights that were changed or replaced, building only the engines that hold them."""
+        if self._job is None:
+            raise StaleWeightsError(
+                "A loaded or copied model can't be rebuilt. Compile the model with its new weights."
+            )
+        self._adopt(self._job.rerun(self._watch.replacements()))
+
+    def _check_weights(self) -> None:
+        if name := self._watch.first_change():
+            fix = "Call .rebuild()" if self._job else "Compile the model again"
+            if name in self._parts.state:
+                raise StaleWeightsError(f"The buffer {name} was replaced. {fix}, and reset buffers in place.")
+            raise StaleWeightsError(f"The weight {name} changed after the engines were built from it. {fix}.")
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Copy new weights in, then ``rebuild``."""
+        if assign or self._job is None:
+            raise StaleWeightsError("Engines hold their own weights. Compile the model with its new ones.")
+        result = super().load_state_dict(state_dict, strict)
+        self.rebuild()
+        return result
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> CompiledModel:
+        """``to``, ``cuda``, ``half`` and the like. The model runs where its engines do, in their dtypes."""
+        for name, tensor in self._parts.weights.items():
+            if fn(tensor.new_empty(0)).dtype != tensor.dtype:
+                raise StaleWeightsError(
+                    f"Engines hold {name} as {tensor.dtype}. Convert the model, then compile it."
+                )
+        return self
+
+    def _ready(self) -> Parts:
+        """The parts, if they can run here and now."""
+        self._check_weights()
+        parts = self._parts
+        if not (parts.engine_weights or parts.runs_engines or not parts.engines):
+            raise BuildError(
+                "This folder was saved with engine_weights=False, so it needs a GPU, and there is no CUDA here."
+            )
+        if parts.ranks is not None and not self._agreed:
+            from trtsplit.distributed.ranks import Ranks
+
+            Ranks(**parts.ranks).agree(parts.plan.layout_digest)
+            self._agreed = True
+        return parts
+
+    def _link(self) -> fx.GraphModule:
+        parts = self._parts
+        if parts.plan.engines and not parts.runs_engines:
+            if not self._warned:
+                why = "CUDA is not available" if parts.engines else "This was a dry run"
+                log.warning("%s, so the TensorRT segments run in PyTorch, not as engines.", why)
+            self._warned = True
+        return link(parts, {s.name: runner(parts, s, self._backend) for s in parts.plan.segments})
+
+
+def load(folder: str | os.PathLike[str], *, fallback_backend: str | None = None) -> CompiledModel:
+    """Open a folder that ``CompiledModel.save`` wrote. The model's source isn't needed.
+
+    Every file is checked against the manifest first, and nothing in the folder is unpickled.
+    """
+    check_backend(fallback_backend)
+    return CompiledModel(folders.load(folder), fallback_backend)

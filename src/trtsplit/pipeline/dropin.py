@@ -1,0 +1,135 @@
+"""The two drop-ins for Torch-TensorRT's partitioners, and the switch that puts them in their place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import fx
+
+from trtsplit.converters.torch_trt import host
+from trtsplit.partitioners.placement.options import check_flag, unknown_setting
+from trtsplit.pipeline.partition import check_graph
+from trtsplit.pipeline.settings import take_options
+
+
+def fast_partition(
+    gm: fx.GraphModule,
+    min_block_size: int = 5,
+    torch_executed_ops: Collection[Any] | None = None,
+    require_full_compilation: bool = False,
+    skip_fusion: bool = False,
+    *,
+    torch_executed_modules: Collection[Any] | None = None,
+    assume_full_support: bool = False,
+    **controls: Any,
+) -> tuple[fx.GraphModule, Any]:
+    """A drop-in for ``torch_tensorrt.dynamo.partitioning.fast_partition``.
+
+    ``skip_fusion`` and ``assume_full_support`` are shortcuts there and change nothing here.
+    ``controls`` are those of ``enabled``; ``heal`` and ``recover`` are off unless given.
+    """
+    common = (min_block_size, torch_executed_ops, require_full_compilation, torch_executed_modules)
+    return _drop_in(gm, True, *common, controls)
+
+
+def global_partition(
+    gm: fx.GraphModule,
+    min_block_size: int = 5,
+    torch_executed_ops: Collection[Any] | None = None,
+    require_full_compilation: bool = False,
+    *,
+    torch_executed_modules: Collection[Any] | None = None,
+    **controls: Any,
+) -> tuple[fx.GraphModule, Any]:
+    """A drop-in for ``torch_tensorrt.dynamo.partitioning.global_partition``; see ``fast_partition``."""
+    common = (min_block_size, torch_executed_ops, require_full_compilation, torch_executed_modules)
+    return _drop_in(gm, False, *common, controls)
+
+
+CONTROLS = (
+    "torch_executed_modules",
+    "keep_whole_modules",
+    "max_engines",
+    "max_engine_bytes",
+    "heal",
+    "recover",
+)
+
+
+def check_controls(controls: dict[str, Any]) -> None:
+    for name, value in controls.items():
+        if name not in CONTROLS:
+            raise unknown_setting(name, CONTROLS)
+        if name in ("heal", "recover"):
+            check_flag(name, value)
+
+
+def _drop_in(
+    gm: fx.GraphModule,
+    fast: bool,
+    block_size: int,
+    ops: Any,
+    full: bool,
+    modules: Any,
+    controls: dict[str, Any],
+) -> tuple[fx.GraphModule, Any]:
+    check_graph(gm)
+    check_controls(controls)
+    controls.update(
+        use_fast_partitioner=fast,
+        min_block_size=block_size,
+        torch_executed_ops=ops,
+        require_full_compilation=full,
+        torch_executed_modules=modules,
+    )
+    with host.session():  # first, since Torch-TensorRT defines ops that the user may have named
+        from trtsplit.pipeline import contract
+
+        options = take_options(controls, gm.graph)
+        return contract.partition(gm, options, controls.get("heal", False), controls.get("recover", False))
+
+
+_patches = contextlib.ExitStack()
+_active: dict[str, Any] | None = None
+
+
+def enable(**controls: Any) -> None:
+    """Make Torch-TensorRT's compile, refit and ``torch.compile`` backend use our partitioners.
+
+    Its ``use_fast_partitioner`` picks between them. ``controls`` are the settings that it has no
+    argument for: ``torch_executed_modules``, ``keep_whole_modules``, ``max_engines``,
+    ``max_engine_bytes``, ``heal`` (off) and ``recover`` (on). Another call replaces them.
+    """
+    global _active
+    check_controls(controls)
+    modules = take_options(dict(controls)).torch_executed_modules
+    extra = {"recover": True, **controls, "torch_executed_modules": modules}
+    with host.session():
+        from trtsplit.converters.patches import patched
+
+        disable()
+        _patches.enter_context(patched(fast_partition, global_partition, extra))
+    _active = controls
+
+
+def disable() -> None:
+    """Undo ``enable``. Nothing stays patched."""
+    global _active
+    _patches.close()
+    _active = None
+
+
+@contextlib.contextmanager
+def enabled(**controls: Any) -> Iterator[None]:
+    """``enable`` for the length of a ``with`` block, after which things are as they were before it."""
+    before = _active
+    enable(**controls)
+    try:
+        yield
+    finally:
+        if before is None:
+            disable()
+        else:
+            enable(**before)

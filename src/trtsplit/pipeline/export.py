@@ -1,0 +1,69 @@
+"""A user's model to an ExportedProgram on the device that it will run on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from trtsplit.common import torch_private as private
+from trtsplit.common.process import paused_gc
+from trtsplit.errors import ModelError, SettingsError, summary
+
+
+def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise SettingsError(
+                "An ExportedProgram's shapes are fixed: give dynamic_shapes to torch.export.export."
+            )
+        return model
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
+    if args is None and not kwargs:
+        raise ModelError("An nn.Module needs example inputs: trtsplit.compile(model, (x,)).")
+    args, kwargs = as_args(args), dict(kwargs or {})
+    try:
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+        with paused_gc():
+            return torch.export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
+        if "data-dependent" in str(error):
+            hint = "It branches on a tensor's value: use torch.cond or torch.where there."
+        elif "Constraints violated" in str(error):
+            hint = " ".join(str(error).partition("\n")[2].partition("The error above")[0].split())[:600]
+        raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
+
+
+def _distinct(examples: Any) -> Any:
+    """Export would take one tensor, given twice as in ``attention(x, x, x)``, for one input."""
+    leaves, spec = private.pytree.tree_flatten(examples)
+    seen: set[int] = set()
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            leaves[i] = leaf.clone() if id(leaf) in seen else leaf
+            seen.add(id(leaf))
+    return private.pytree.tree_unflatten(leaves, spec)
+
+
+def as_args(args: Any) -> tuple[Any, ...]:
+    return () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def gpu_of(program: ExportedProgram) -> torch.device | None:
+    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    return next((value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda), None)
+
+
+def on_device(program: ExportedProgram, device: torch.device | None) -> ExportedProgram:
+    """With a GPU, a model that was exported on the CPU moves there: engines run nowhere else."""
+    if device is None or gpu_of(program):
+        return program
+    from torch.export.passes import move_to_device_pass
+
+    return move_to_device_pass(private.copy_program(program), device)

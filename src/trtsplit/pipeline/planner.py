@@ -1,0 +1,278 @@
+"""Places a graph with TensorRT's verdicts, healing what it can and recovering from what fails."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import fx
+
+from trtsplit.common import torch_private as private
+from trtsplit.common.process import paused_gc
+from trtsplit.converters.engines.bisection import Slices, likeness, write_reproducer
+from trtsplit.converters.engines.engine import Fault
+from trtsplit.converters.torch_trt.settings import BuildSettings
+from trtsplit.converters.verdicts.support import TensorRTSupport
+from trtsplit.errors import BuildError, FullCompilationError, PlanError, summary
+from trtsplit.partitioners.analysis.flops import count_flops
+from trtsplit.partitioners.analysis.op_traits import draws, traits_of
+from trtsplit.partitioners.analysis.reader import read
+from trtsplit.partitioners.analysis.reading import Reading
+from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.placement.table import COMPUTE, CONVERTIBLE, FORCED, PLACED, Cause
+from trtsplit.partitioners.plan import Plan, segment_name
+from trtsplit.partitioners.plan_records import Healed, Recovered
+from trtsplit.partitioners.split import Split, apply_plan, split_graph
+
+if TYPE_CHECKING:
+    from trtsplit.converters.healing.healer import Healer, Rewrite
+
+log = logging.getLogger("trtsplit")
+
+#: After this many rounds a segment that still fails goes to PyTorch whole; after twice as many, we give up.
+MAX_ROUNDS = 8
+
+Attempt = Callable[[Mapping[str, fx.GraphModule]], list[Fault]]
+
+
+def engine_segments(split: Split) -> dict[str, fx.GraphModule]:
+    names = [segment_name(i, True) for i, block in enumerate(split.placement.blocks) if block.engine]
+    return {name: private.fetch(split.module, name) for name in names}
+
+
+class Planner:
+    """Holds what has been learnt about one graph. The graph itself is never changed."""
+
+    def __init__(
+        self, gm: fx.GraphModule, options: Options, settings: BuildSettings, heal: bool, inline: bool
+    ) -> None:
+        self.gm, self.options, self.settings, self.heal, self.inline = gm, options, settings, heal, inline
+        self.healed: list[Healed] = []
+        self._faults: dict[str, Fault] = {}  # by node of ``gm``
+        self._ops: dict[str, str] = {}
+        self._unhealable: set[str] = set()
+        self._healer: Healer | None = None
+
+    def place(self) -> Split:
+        with paused_gc():
+            reading = self._read(self.gm)
+            self.healed = []
+            rewrites = self._rewrites(reading) if self.heal else {}
+            while rewrites:
+                split = split_graph(self._healed_reading(reading, rewrites), self.options, self.inline)
+                useless = self._useless(split)
+                if not useless:
+                    return split
+                rewrites = {node: rewrite for node, rewrite in rewrites.items() if node.name not in useless}
+                self.healed = []
+            return split_graph(reading, self.options, self.inline)
+
+    def replay(self, plan: Plan) -> Split:
+        """Split as ``plan`` says, after the rewrites that it lists."""
+        reading = self._read(self.gm)
+        nodes = {node.name: node for node in reading.nodes}
+        rewrites = {}
+        for healed in plan.healed:
+            rewrite = self._find_healer().rewrite(nodes[healed.node]) if healed.node in nodes else None
+            if rewrite is None:
+                raise PlanError(
+                    f"The Plan was made for a different graph: it rewrites {healed.node} by {healed.rule}, "
+                    "which doesn't apply here. Plan again."
+                )
+            rewrites[nodes[healed.node]] = rewrite
+        return apply_plan(self._healed_reading(reading, rewrites) if rewrites else reading, plan, self.inline)
+
+    def settle(
+        self,
+        attempt: Attempt,
+        strict: str = "",
+        failure_dir: Path | None = None,
+        share: Callable[[list[str]], list[str]] | None = None,
+    ) -> Split:
+        """Place, try, and place again around what failed, until ``attempt`` finds no fault.
+
+        ``strict`` names the setting that makes a fault an error. ``share`` pools the faults of all ranks.
+        """
+        for round_ in range(2 * MAX_ROUNDS):
+            split = self.place()
+            faults = attempt(engine_segments(split))
+            if failure_dir is not None:
+                _write_reproducers(split, faults, failure_dir)
+            faults = _spread(split, faults, whole_segments=round_ >= MAX_ROUNDS)
+            if share is not None:
+                faults = [Fault(*json.loads(item)) for item in share([json.dumps(f[:3]) for f in faults])]
+            if not faults:
+                return split
+            if strict:
+                raise refusal(strict, faults)
+            origin = self._origins()
+            ops = {
+                node.name: traits.name
+                for node, traits in zip(split.reading.nodes, split.reading.traits)
+                if traits
+            }
+            for fault in faults:
+                if fault.node in origin:
+                    log.debug("The rewrite of %s failed too: %s", origin[fault.node], fault.error)
+                    self._unhealable.add(origin[fault.node])
+                elif fault.node in ops:
+                    self._faults.setdefault(fault.node, fault)
+                    self._ops[fault.node] = ops[fault.node]
+        raise BuildError(
+            f"Recovery gave up after {2 * MAX_ROUNDS} rounds. The last failure: {faults[0].error}"
+        )
+
+    def recovered(self) -> list[Recovered]:
+        healed = {entry.node for entry in self.healed}
+        groups: dict[tuple[str, str, str, str], list[str]] = defaultdict(list)
+        for node in self.gm.graph.nodes if self._faults else ():
+            if fault := self._faults.get(node.name):
+                action = "healed" if node.name in healed else "pytorch"
+                groups[fault.stage, self._ops[node.name], fault.error, action].append(node.name)
+        return [Recovered(*key, tuple(nodes)) for key, nodes in groups.items()]
+
+    def plan(self, split: Split, skipped: list[Recovered] | None = None) -> Plan:
+        return replace(
+            split.plan(),
+            healed=tuple(self.healed),
+            recovered=(*(skipped or ()), *self.recovered()),
+            unused_rewrites=tuple(node.name for node in self._rewrites(split.reading, FORCED))
+            if self.heal
+            else (),
+        )
+
+    def _read(self, gm: fx.GraphModule) -> Reading:
+        failed = {
+            name: Cause(
+                f"{fault.stage}_failed", self._ops[name], f"the {fault.stage} failed on it: {fault.error}"
+            )
+            for name, fault in self._faults.items()
+        }
+        return read(gm, TensorRTSupport(self.settings.trt, gm.graph, failed, self.heal), self.options)
+
+    def _find_healer(self) -> Healer:
+        if self._healer is None:
+            from trtsplit.converters.healing.healer import Healer
+            from trtsplit.converters.lowering.lower import decomposition_table
+
+            self._healer = Healer(self._accepts, decomposition_table(self.settings.trt, self.options)[0])
+        return self._healer
+
+    def _accepts(self, node: fx.Node) -> bool:
+        """Whether an engine would take a node of a replacement."""
+        support, traits = TensorRTSupport(self.settings.trt, healing=True), traits_of(node.target)
+        forced = self.options.torch_executed_ops
+        if traits.name in forced or traits.packet in forced or (traits.random and draws(node, traits)):
+            return False
+        found = [used.meta.get("val") for used in (node, *node.all_input_nodes)]
+        refused = any(support.value(value) for value in found if isinstance(value, torch.Tensor))
+        return not refused and support.node(node, traits.name) is None
+
+    def _rewrites(self, reading: Reading, despite: frozenset[str] = frozenset()) -> dict[fx.Node, Rewrite]:
+        rewrites = {}
+        for row, causes in sorted(reading.table.causes.items()):
+            node = reading.nodes[row]
+            kinds = {cause.kind for cause in causes} - despite
+            wanted = kinds and kinds <= CONVERTIBLE and node.name not in self._unhealable
+            if wanted and (rewrite := self._find_healer().rewrite(node)):
+                rewrites[node] = rewrite
+        return rewrites
+
+    def _healed_reading(self, reading: Reading, rewrites: dict[fx.Node, Rewrite]) -> Reading:
+        from trtsplit.converters.healing.healer import apply
+
+        gm, made = apply(self.gm, rewrites)
+        self.healed = [
+            Healed(node.name, traits_of(node.target).name, rewrite.rule, tuple(made[node.name]))
+            for node, rewrite in rewrites.items()
+        ]
+        healed = self._read(gm)
+        healed.unmatched = reading.unmatched
+        return healed
+
+    def _origins(self) -> dict[str, str]:
+        """For each node of a replacement, the node that it replaces."""
+        return {name: healed.node for healed in self.healed for name in healed.nodes}
+
+    def _useless(self, split: Split) -> set[str]:
+        """The rewrites that PyTorch would run after all, or that fill an engine by their own length."""
+        table = split.reading.table
+        origin = self._origins()
+        useless = set()
+        for block in split.placement.blocks:
+            rewritten = {origin[name] for row in block.nodes if (name := table.names[row]) in origin}
+            ops = {origin.get(table.names[row], row) for row in block.nodes if table.roles[row] == COMPUTE}
+            if not block.engine:  # a view of an input may well stay there
+                useless |= rewritten & ops
+            elif rewritten and len(ops) < self.options.block_size:
+                table.flops = table.flops or count_flops(split.reading)
+                if not any(row in table.flops and table.names[row] in origin for row in block.nodes):
+                    useless |= rewritten
+        return useless
+
+
+def recovery_ruled_out(setting: str, failure: str) -> Exception:
+    kind = FullCompilationError if setting == "require_full_compilation" else BuildError
+    return kind(f"{setting} rules out recovery, and {failure}")
+
+
+def refusal(setting: str, faults: list[Fault]) -> Exception:
+    lines = "".join(f"\n  {fault.node}: the {fault.stage} failed: {fault.error}" for fault in faults)
+    return recovery_ruled_out(setting, f"{len(faults)} node(s) failed:{lines}")
+
+
+def warn_recovered(recovered: Iterable[Recovered]) -> None:
+    """One warning for all of a compile's recoveries, with a line for each op or pass."""
+    groups = defaultdict(list)
+    for entry in recovered:
+        groups[entry.subject, entry.action].append(entry)
+    lines = []
+    for (subject, action), entries in groups.items():
+        count = sum(len(entry.nodes) for entry in entries)
+        what = f"{count} x {subject}" if count else f"the lowering pass {subject}"
+        outcome = {"skipped": "skipped", "healed": "rewritten", "pytorch": "left in PyTorch"}[action]
+        lines.append(f"\n  {what}, {outcome}: {entries[0].error[:400]}")
+    if lines:
+        log.warning("The compile recovered from failures (the Plan has each):%s", "".join(lines[:10]))
+
+
+def _spread(split: Split, faults: list[Fault], whole_segments: bool) -> list[Fault]:
+    """``faults``, with their like in other layers, which would only fail in a later round."""
+    if not faults:
+        return []
+    reading = split.reading
+    found = {fault.node: fault for fault in faults}
+    like = {likeness(node): found[node.name] for node in reading.nodes if node.name in found}
+    for block in split.placement.blocks:
+        nodes = [reading.nodes[row] for row in block.nodes if block.engine]
+        worst = (
+            next((found[node.name] for node in nodes if node.name in found), None) if whole_segments else None
+        )
+        for node in nodes:
+            if fault := like.get(likeness(node), worst):
+                found.setdefault(node.name, fault._replace(node=node.name))
+    return list(found.values())
+
+
+def _write_reproducers(split: Split, faults: list[Fault], folder: Path) -> None:
+    slices, written = Slices(split.reading.gm) if faults else None, set()
+    nodes = {
+        node.name: node
+        for node, role in zip(split.reading.nodes, split.reading.table.roles)
+        if role in PLACED
+    }
+    for fault in faults:
+        if slices and fault.node in nodes and (key := likeness(nodes[fault.node])) not in written:
+            written.add(key)
+            path = folder / f"{fault.node}.pt2"
+            try:
+                write_reproducer(slices.part(fault.context or [fault.node]), path)
+                log.info("Wrote the failing graph to %s", path)
+            except Exception as error:
+                log.warning("Can't write the failing graph to %s: %s", path, summary(error))

@@ -1,0 +1,1 @@
+"""Calling a compiled model: checking its inputs and running its segments."""

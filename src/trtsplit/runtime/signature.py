@@ -1,0 +1,186 @@
+"""How a compiled model is called: the structure of its inputs and outputs, and the inputs it takes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from trtsplit.common import torch_private as private
+from trtsplit.common.torch_private import pytree
+from trtsplit.converters.engines.profiles import DEFAULT_MAX_SIZE, symbol_span
+from trtsplit.converters.lowering.shielding import effectful
+from trtsplit.errors import ModelError
+from trtsplit.runtime.guards import check_guards, guards_of
+
+log = logging.getLogger("trtsplit")
+
+
+class Size(NamedTuple):
+    """A dynamic size: ``scale * symbol + offset``, from ``least`` to ``most``. Export allows no other form."""
+
+    symbol: str
+    scale: int
+    offset: int
+    least: int
+    most: int
+    bounded: bool = True
+
+
+class Input(NamedTuple):
+    """A tensor has a dtype and sizes; a dynamic integer has one Size; anything else must equal ``constant``."""
+
+    name: str
+    dtype: torch.dtype | None
+    sizes: tuple[int | Size, ...]
+    constant: Any = None
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An engine gives wrong values, or none, outside what it was built for; so each call is checked."""
+
+    names: tuple[str, ...]  # of the arguments
+    in_spec: Any
+    out_spec: Any
+    inputs: tuple[Input, ...]
+    guards: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(gm: fx.GraphModule, program: ExportedProgram) -> Signature:
+        """``gm`` is ``program``'s module, lowered or not."""
+        inputs = []
+        for node in gm.graph.find_nodes(op="placeholder"):
+            value = node.meta.get("val")
+            if isinstance(value, torch.Tensor):
+                inputs.append(Input(node.name, value.dtype, tuple(map(_size, value.shape))))
+            elif isinstance(value, torch.SymInt) and isinstance(size := _size(value), Size):
+                inputs.append(Input(node.name, None, (size,)))
+            else:
+                inputs.append(
+                    Input(node.name, None, (), int(value) if isinstance(value, torch.SymInt) else value)
+                )
+        written = {target.name for targets in effectful(gm).values() for target in targets}
+        inputs = [entry._replace(written=entry.name in written) for entry in inputs]
+        names, in_spec, out_spec = private.calling_convention(gm.graph)
+        return Signature(names, in_spec, out_spec, tuple(inputs), guards_of(program, names, in_spec))
+
+    def warn_unbounded(self) -> None:
+        loose = [i.name for i in self.inputs if any(isinstance(s, Size) and not s.bounded for s in i.sizes)]
+        if loose:
+            log.warning(
+                "A dynamic size of %s has no upper bound, so engines take it up to %d or the example's size. "
+                "Set one with torch.export.Dim(name, max=...).",
+                ", ".join(loose),
+                DEFAULT_MAX_SIZE,
+            )
+
+    def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The inputs in the graph's order. An argument may come by position or by name."""
+        positional, named = self.in_spec.children()
+        names = [*self.names[: positional.num_children], *named.context]
+        given = dict(zip(names, args))
+        problem = ""
+        if len(args) > len(names) or given.keys() & kwargs.keys() or {*given, *kwargs} != set(names):
+            problem = f"got {len(args)} positional" + "".join(f", {name}=" for name in kwargs)
+        else:
+            given.update(kwargs)
+            values = [given[name] for name in names]
+            count = positional.num_children
+            try:
+                flat = self.in_spec.flatten_up_to(
+                    (tuple(values[:count]), dict(zip(names[count:], values[count:])))
+                )
+            except ValueError as error:
+                problem = f"their nesting differs from the example's ({str(error)[:200]})"
+        if problem:
+            raise ModelError(f"The model was compiled for the arguments ({', '.join(names)}), but {problem}.")
+        self._check(flat)
+        self._check_assumptions(flat)
+        return flat
+
+    def unflatten(self, results: Any) -> Any:
+        return pytree.tree_unflatten(list(results), self.out_spec)
+
+    def _check_assumptions(self, flat: list[Any]) -> None:
+        if self.guards:
+            check_guards(self.guards, flat, [entry.name for entry in self.inputs])
+        for value, entry in zip(flat, self.inputs):
+            for other, neighbour in zip(flat, self.inputs) if entry.written else ():
+                if neighbour is not entry and isinstance(other, torch.Tensor) and _overlap(value, other):
+                    raise ModelError(
+                        f"The model writes to the input {entry.name}, which shares memory with {neighbour.name}. "
+                        "Export assumed that they don't; pass a clone."
+                    )
+
+    def _check(self, flat: list[Any]) -> None:
+        symbols: dict[str, tuple[int, str]] = {}
+        for value, (name, dtype, sizes, constant, _) in zip(flat, self.inputs):
+            if dtype is None and not sizes:
+                if isinstance(value, torch.Tensor) or (value != constant and repr(value) != repr(constant)):
+                    raise ModelError(
+                        f"Export fixed the input {name} at {constant!r}; compile again for {value!r}."
+                    )
+                continue
+            actual: tuple[int, ...] | None
+            if dtype is None:
+                actual = (value,) if type(value) is int else None
+            else:
+                actual = (
+                    tuple(value.shape) if isinstance(value, torch.Tensor) and value.dtype == dtype else None
+                )
+            if actual is None or len(actual) != len(sizes) or not all(map(_fits, actual, sizes)):
+                found = (
+                    f"{value.dtype}{list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+                )
+                raise ModelError(
+                    f"The input {name} must be {dtype or 'an int in '}[{', '.join(map(_show, sizes))}], not {found}. "
+                    "Compile again with such an example, or with dynamic_shapes."
+                )
+            for number, size in zip(actual, sizes):
+                if isinstance(size, Size):
+                    root, source = symbols.setdefault(
+                        size.symbol, ((number - size.offset) // size.scale, name)
+                    )
+                    if number != (tied := root * size.scale + size.offset):
+                        raise ModelError(
+                            f"A size of the input {name} is tied to {source}: it must be {tied}, not {number}."
+                        )
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Only where it is certain: strided views of one buffer often interleave without touching."""
+    if a.device != b.device or not (a.numel() and b.numel() and a.layout == b.layout == torch.strided):
+        return False
+    a, b = sorted((a, b), key=torch.Tensor.data_ptr)
+    return b.data_ptr() < a.data_ptr() + (a.nbytes if a.is_contiguous() else 1)
+
+
+def _fits(number: int, size: int | Size) -> bool:
+    return size.least <= number <= size.most if isinstance(size, Size) else number == size
+
+
+def _show(size: int | Size) -> str:
+    return f"{size.least}..{size.most}" if isinstance(size, Size) else str(size)
+
+
+def _size(size: Any) -> int | Size:
+    ranges = {} if isinstance(size, int) else private.symbol_ranges(size)
+    if not ranges:
+        return int(size)
+    expression = private.expression(size)
+    ends = [
+        int(expression.xreplace({s: symbol_span(*known)[i] for s, known in ranges.items()})) for i in (0, 2)
+    ]
+    bounded = all(high.is_Integer for _, high, _ in ranges.values())
+    symbol = next(iter(ranges))
+    offset, scale = expression.xreplace({symbol: 0}), expression.coeff(symbol)
+    if len(ranges) == 1 and scale.is_Integer and scale and expression == scale * symbol + offset:
+        return Size(str(symbol), int(scale), int(offset), min(ends), max(ends), bounded)
+    return Size(str(expression), 1, 0, min(ends), max(ends), bounded)

@@ -1,0 +1,113 @@
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import trtsplit
+from tests.cases import Fn, Fn2, rnd
+from tests.models import Stack
+from trtsplit.converters.engines.cache import EngineCache
+from trtsplit.converters.engines.engine import Engine
+
+X = (rnd(4, 4),)
+KEY = "a" * 64
+
+
+def built(folder, model, args=X, **settings):
+    stats = trtsplit.compile(model, args, min_block_size=1, cache_dir=folder, **settings).stats
+    return stats["built"]
+
+
+def test_only_the_engine_with_changed_weights_is_rebuilt(tmp_path):
+    model, settings = Stack(), {"torch_executed_ops": ["gelu"]}
+    assert [built(tmp_path, model, **settings) for _ in range(2)] == [4, 0]
+    model.layers[2].up.weight.data[0, 0] += 1
+    assert built(tmp_path, model, **settings) == 1
+
+
+def test_the_key_covers_edges_literals_shapes_settings_targets_and_converters(tmp_path, register_converter):
+    pair, dynamic = (rnd(4, 4), rnd(4, 4)), [{0: torch.export.Dim("b", max=8)}]
+    for fn in (lambda x, y: (x - y) + 1, lambda x, y: (y - x) + 1, lambda x, y: (x - y) + 2):
+        assert built(tmp_path, Fn2(fn), pair) == 1
+    model = Fn(torch.sin)
+    assert (
+        built(tmp_path, model)
+        == built(tmp_path, model, (rnd(5, 4),))
+        == built(tmp_path, model, (X[0].half(),))
+        == 1
+    )
+    assert built(tmp_path, model, dynamic_shapes=dynamic) == built(tmp_path, model, optimization_level=1) == 1
+    assert built(tmp_path, model, target_compute_capabilities=["7.5", (8, 9)]) == 1
+    assert built(tmp_path, torch.nn.Sequential(model), build_workers=1) == 0  # names don't count
+    register_converter(
+        torch.ops.aten.sin.default, lambda ctx, t, args, k, n: ctx.net.add_identity(args[0]).get_output(0)
+    )
+    assert built(tmp_path, model) == 1
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b"", lambda b: b"\xff" + b[1:]]
+)
+def test_a_damaged_entry_is_a_miss(tmp_path, damage):
+    cache = EngineCache(tmp_path)
+    cache.put(KEY, Engine(b"engine", True))
+    assert cache.get(KEY) == Engine(b"engine", True)
+    (path,) = tmp_path.iterdir()
+    path.with_stem("b" * 64).write_bytes(path.read_bytes())
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.get(KEY) is None and cache.get("b" * 64) is None
+
+
+def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path):
+    cache, keys = EngineCache(tmp_path, 2500), [c * 64 for c in "abc"]
+    (tmp_path / "notes.txt").write_bytes(bytes(9000))
+    for age, key in enumerate(keys):
+        cache.put(key, Engine(bytes(1000)))
+        os.utime(next(tmp_path.glob(key + "*")), (age, age))
+    cache.get(keys[0])
+    cache.trim()
+    assert [cache.get(key) is not None for key in keys] == [True, False, True] and (
+        tmp_path / "notes.txt"
+    ).exists()
+
+
+def test_concurrent_writers_never_show_a_mix(tmp_path):
+    seen = []
+
+    def work(byte):
+        cache = EngineCache(tmp_path)
+        for _ in range(40):
+            cache.put(KEY, Engine(bytes([byte]) * 100_000))
+            cache.trim()
+            seen.append(len(set(cache.get(KEY).data)))
+
+    threads = [threading.Thread(target=work, args=(byte,)) for byte in range(4)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert seen == [1] * 160
+
+
+def test_a_writer_killed_midway_loses_nothing(tmp_path):
+    cache = EngineCache(tmp_path)
+    cache.put(KEY, Engine(b"old"))
+    script = (  # the kernel kills a process that passes its file size limit
+        "import resource, signal, sys; from trtsplit.converters.engines.cache import *;"
+        "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); resource.setrlimit(resource.RLIMIT_CORE, (0, 0));"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000));"
+        f"EngineCache(sys.argv[1]).put('{KEY}', Engine(bytes(100_000)))"
+    )
+    assert subprocess.run([sys.executable, "-B", "-c", script, tmp_path]).returncode < 0
+    (leftover,) = tmp_path.glob(".*")
+    assert leftover.stat().st_size == 5000 and cache.get(KEY).data == b"old"
+    os.utime(leftover, (0, 0))
+    cache.trim()
+    assert not leftover.exists()
+
+
+def test_an_unwritable_cache_only_warns(tmp_path, warnings_logged):
+    (tmp_path / "file").touch()
+    assert built(tmp_path / "file" / "cache", Fn(torch.sin)) == 1
+    assert "engine cache" in warnings_logged()[0]

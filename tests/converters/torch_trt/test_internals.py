@@ -1,0 +1,73 @@
+"""Fails when a private part of Torch-TensorRT that we rely on changes."""
+
+import inspect
+
+import pytest
+import torch
+
+import trtsplit
+from tests.cases import CASES, Fn, rnd
+from tests.support import lowered
+from trtsplit.converters.engines.engine import Engine
+from trtsplit.converters.engines.engine_module import EngineModule
+from trtsplit.converters.torch_trt import host, internals
+from trtsplit.converters.verdicts.support import TensorRTSupport
+
+
+def mixed(x):
+    y = torch.nn.functional.avg_pool2d(x, 2, ceil_mode=True) + torch.nn.functional.avg_pool2d(x, 2)
+    return y.sort(-1)[0].cumsum(0).flip(1).to(torch.int32) & 3, y.lgamma(), x.clone()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_verdicts_agree_with_the_registry(dynamic):
+    gm = lowered(Fn(mixed), (rnd(3, 2, 4, 4),), [{0: torch.export.Dim("b", max=8)}] if dynamic else None)
+    with host.session():
+        settings = internals.CompilationSettings()
+        with internals.registry_settings(settings):
+            support = TensorRTSupport(settings, gm.graph)
+            calls = [node for node in gm.graph.nodes if node.op == "call_function"]
+            ours = [support.node(node, "op") is None for node in calls]
+            assert ours == [node in internals.REGISTRY for node in calls] and set(ours) == {True, False}
+
+
+def test_the_patched_names_are_the_ones_that_torch_tensorrt_calls():
+    compiler, refit, backend = (inspect.getsource(module) for module in internals.LOWERING_CALLERS)
+    for source in (compiler, refit):
+        assert "partitioning.fast_partition(" in source and "partitioning.global_partition(" in source
+    assert all(" post_lowering(" in source for source in (compiler, refit, backend))
+    assert " repair_input_aliasing(" in backend and internals.UNWRITTEN_BUFFERS_KEY in compiler
+    assert "dynamo_compile(" in inspect.getsource(internals.COMPILE_NAMES[1][0])
+    assert {internals.COMPLEX_PASS, *internals.UNWANTED_PASSES} <= set(internals.post_lowering_passes())
+
+
+def test_an_engine_never_updates_its_input_in_place():
+    from trtsplit.converters.engines.network import Network
+    from trtsplit.converters.torch_trt.settings import build_settings
+
+    model = Fn(lambda cache: cache.slice_scatter(cache[:, :, :1].sin(), 2, 3, 4) + cache)
+    split = trtsplit.compile(model, (rnd(1, 2, 8, 4),), min_block_size=1, dryrun=True).split
+    with host.session():
+        settings = build_settings({})
+        with internals.registry_settings(settings.trt):
+            assert not Network(split._run_on_acc_0, settings).ctx.aliased_outputs
+    assert internals.NO_ALIAS_KEY in inspect.getsource(
+        internals._from("dynamo.conversion.impl.slice_scatter")
+    )
+
+
+def test_the_runtime_module_takes_our_engines():
+    """Up to the point where the engine is loaded, which needs a GPU."""
+    model, args, shapes, forced, _ = CASES["tuple_halves_far_apart"]()
+    compiled = trtsplit.compile(
+        model, (args[0].double(),), torch_executed_ops=forced, min_block_size=1, truncate_double=True
+    )
+    segment = compiled.plan.engines[0]
+    with host.session():
+        module = EngineModule(
+            compiled.plan, segment, Engine(compiled.engines[segment.name]), torch.device("cpu"), []
+        )
+    assert isinstance(module.runtime, internals.TorchTensorRTModule) and module.runtime.engine is None
+    assert module.runtime.output_binding_names == ["output0", "output1"] and shapes is None
+    assert module.bind(args[0].double()).dtype == torch.float32 and module.bind(3).tolist() == [3]
+    assert [result.dtype for result in module.unbind((args[0], args[0]))] == [torch.float64] * 2

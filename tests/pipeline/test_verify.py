@@ -1,0 +1,43 @@
+"""``trtsplit.verify``."""
+
+import copy
+
+import torch
+from torch import nn
+
+import trtsplit
+from tests.cases import Fn, Fn2, rnd
+from tests.models import Counter, Stack, X, dry
+
+
+def test_verify_names_the_first_segment_that_diverges():
+    model = Stack()
+    compiled = dry(model, torch_executed_ops=["aten.gelu"])
+    result = trtsplit.verify(compiled, model, X)
+    assert result and not result.ran_engines and "No TensorRT engine was run" in str(result)
+    assert all(check.compared for check in result.checks)
+    other = copy.deepcopy(model)
+    other.layers[1].down.bias.data += 0.01
+    result = trtsplit.verify(compiled, other, X)
+    assert not result and result.first_divergence == "_run_on_acc_4"
+
+
+def test_verify_leaves_state_and_generator_alone():
+    model = nn.Sequential(Counter(), nn.Dropout())
+    compiled, state = dry(model), torch.get_rng_state()
+    assert trtsplit.verify(compiled, model, X) and trtsplit.verify(compiled, model, X)
+    assert not compiled.state_dict()["0.total"].any() and not model[0].total.any()
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_verify_is_not_fooled_by_masks_keys_or_keyword_order():
+    def masked(scale):
+        return Fn(lambda x: {"low": x.bfloat16().sin(), "y": (x * scale).masked_fill(x > -1, -1e9)})
+
+    compiled = dry(masked(1.0))
+    assert trtsplit.verify(compiled, masked(1.0), X) and not trtsplit.verify(compiled, masked(1.01), X)
+    assert not trtsplit.verify(
+        dry(Fn(lambda x: {"a": x + 1, "b": x + 2})), Fn(lambda x: {"b": x + 1, "a": x + 2}), X
+    )
+    model, x, y = Fn2(torch.sub), rnd(4), rnd(4, seed=1)
+    assert trtsplit.verify(dry(model, (), kwargs={"x": x, "y": y}), model, (), {"y": y, "x": x})

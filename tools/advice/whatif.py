@@ -1,0 +1,180 @@
+"""Places a Plan's graph again with some causes gone or some settings changed. Free of torch."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from trtsplit.errors import TrtsplitError
+from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.placement.place import Placement, propose
+from trtsplit.partitioners.placement.table import (
+    COMPUTE,
+    CONSTANT,
+    CONVERTIBLE,
+    PLACED,
+    SIZE,
+    VIEW,
+    Cause,
+    Table,
+)
+from trtsplit.partitioners.plan import Plan, options_of, table_of
+from trtsplit.tools.advice.fixes import Fix, settings_for
+
+_NOT_REWRITTEN = (Cause("no_converter", "", "its rewrite isn't worth keeping"),)
+_HEALING = "healing would keep other rewrites than this Plan holds"
+
+
+class Outcome(NamedTuple):
+    engines: int
+    #: How many computing ops stay in PyTorch.
+    ops_left: int
+    op_coverage: float
+    flop_coverage: float | None
+    engine_io_bytes: int
+    #: Why these figures are an estimate. Empty if they aren't.
+    doubt: str = ""
+    #: Whether engines would gain ops that no converter has been tried on, since they are in PyTorch now.
+    untested: bool = False
+
+    @property
+    def caveat(self) -> str:
+        if self.doubt:
+            return f"An estimate: {self.doubt}"
+        return "Assumes that the freed ops' converters work; none has been tried on them" * self.untested
+
+
+def outcome_of(plan: Plan) -> Outcome:
+    left = sum(node.role == COMPUTE for node in plan.fallbacks)
+    return Outcome(len(plan.engines), left, plan.op_coverage, plan.flop_coverage, plan.engine_io_bytes)
+
+
+class WhatIf:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.table = plan, table_of(plan)
+        row = {name: i for i, name in enumerate(self.table.names)}
+        self._outside = [row[node.name] for node in plan.fallbacks if node.role == COMPUTE]
+        self._unused = [row[name] for name in plan.unused_rewrites]
+        self._healed = [[row[name] for name in entry.nodes] for entry in plan.healed if entry.nodes]
+
+    def outcome(self, fixes: Sequence[Fix], fast: bool = False) -> Outcome | None:
+        """What the Plan's own partitioner, or the ``fast`` one, gives. None if the settings then clash."""
+        settings = settings_for(self.plan, fixes)
+        options = options_of(self.plan)
+        options = replace(options, **{k: v for k, v in settings.items() if hasattr(options, k)})
+        options = replace(options, use_fast_partitioner=fast or options.use_fast_partitioner)
+        causes = dict(self.table.causes)
+        for fix in fixes:
+            for row, lifted in fix.lifts.items():
+                causes[row] = tuple(cause for cause in causes[row] if cause not in lifted)
+        groups = [g for g in self.table.groups if g.kind != "module" or "keep_whole_modules" not in settings]
+        collecting = gc.isenabled()
+        gc.disable()  # each collection would rescan the whole Plan, which doubles the time
+        try:
+            table, placement, doubt = self._heal(replace(self.table, causes=causes, groups=groups), options)
+        except TrtsplitError:
+            return None
+        finally:
+            if collecting:
+                gc.enable()
+        theirs = {row for fix in fixes if fix.code for row in fix.lifts}  # the user's own code takes these
+        untested = any(row not in placement.reasons and row not in theirs for row in self._outside)
+        doubt = next((fix.doubt for fix in fixes if fix.doubt), doubt)
+        return _measure(table, placement)._replace(doubt=doubt, untested=untested)
+
+    def _heal(self, table: Table, options: Options) -> tuple[Table, Placement, str]:
+        """Place as the planner does: with every rewrite, then without those that turn out useless.
+
+        The Plan lacks the nodes of a rewrite that it didn't use, so the op itself stands in for them.
+        """
+        causes = table.causes
+        unused = [r for r in self._unused if causes.get(r) and all(c.kind in CONVERTIBLE for c in causes[r])]
+        rewrites = {rows[0]: rows for rows in self._healed} | {row: [row] for row in unused}
+        refused = {row: causes[row] for row in unused}
+        causes = causes | dict.fromkeys(unused, ())
+        while True:
+            changed, doubt = _with_causes(table, causes)
+            placement = propose(changed, options)
+            useless = _useless(changed, placement, rewrites, options.block_size)
+            if not useless:
+                same = set(rewrites) == {rows[0] for rows in self._healed}
+                same = same and all(refused[row] == self.table.causes[row] for row in unused)
+                return (
+                    changed,
+                    placement,
+                    doubt if same or not (placement.engine_count or unused) else _HEALING,
+                )
+            table = replace(table, roles=list(table.roles))
+            for rows in map(rewrites.pop, useless):
+                causes.update({row: refused.get(row, _NOT_REWRITTEN) for row in rows})
+                for row in [row for row in rows if table.roles[row] == COMPUTE][:-1]:
+                    table.roles[row] = VIEW  # the nodes of a dropped rewrite count as its one op
+
+
+def _with_causes(table: Table, causes: dict[int, tuple[Cause, ...]]) -> tuple[Table, str]:
+    """``table`` as the reader would have filled it, and any doubt about that.
+
+    Freed work on constants alone no longer counts as computing. Nor does elementwise work on what PyTorch
+    makes from constants, but the Plan shows an op to be elementwise only if it was in that position.
+    """
+    old, table = table, replace(table, causes={row: left for row, left in causes.items() if left})
+    if all(left or row not in table.inputless for row, left in causes.items()):
+        return table, ""
+    roles, inputless, doubt = list(table.roles), set(table.inputless), ""
+    drawn: set[int] = set()
+    for row, inputs in enumerate(table.inputs):
+        if roles[row] not in PLACED or not all(roles[i] == CONSTANT or i in inputless for i in inputs):
+            continue
+        if row in table.causes:
+            drawn.add(row)
+        elif not drawn.isdisjoint(inputs):
+            if row in old.causes or not all(roles[i] == CONSTANT or i in old.inputless for i in inputs):
+                doubt = "an op that reads no input of the model may not count towards an engine"
+            elif row not in inputless:
+                continue
+            drawn.add(row)
+        inputless.add(row)
+        roles[row] = roles[row] if row in table.causes else VIEW
+    return replace(table, roles=roles, inputless=inputless), doubt
+
+
+def _useless(table: Table, placement: Placement, rewrites: dict[int, list[int]], block_size: int) -> set[int]:
+    """The rewrites that PyTorch would run after all, or that fill an engine by their own length."""
+    origin = {row: key for key, rows in rewrites.items() for row in rows}
+    useless: set[int] = set()
+    for block in placement.blocks if origin else ():
+        inside = [row for row in block.nodes if row in origin]
+        if not block.engine:
+            useless.update(origin[row] for row in inside if table.roles[row] == COMPUTE)
+        elif inside and not any(row in table.flops for row in inside):
+            ops = {origin.get(row, row) for row in block.nodes if table.roles[row] == COMPUTE}
+            if len(ops) < block_size:
+                useless.update(origin[row] for row in inside)
+    return useless
+
+
+def _measure(table: Table, placement: Placement) -> Outcome:
+    roles, left = table.roles, placement.reasons
+    ops, ops_left = roles.count(COMPUTE), sum(roles[row] == COMPUTE for row in left)
+    flops, flops_left = sum(table.flops.values()), sum(table.flops.get(row, 0) for row in left)
+    return Outcome(
+        placement.engine_count,
+        ops_left,
+        (ops - ops_left) / ops if ops else 1.0,
+        (flops - flops_left) / flops if flops else None,
+        sum(table.nbytes[row] for row in _engine_io(table, placement)),
+    )
+
+
+def _engine_io(table: Table, placement: Placement) -> Iterable[int]:
+    leaving = set(table.inputs[-1]) if table.inputs else set()
+    made: set[int] = set()
+    for block in placement.blocks:
+        entering = {used for row in block.nodes for used in table.inputs[row]}.difference(block.nodes)
+        leaving |= entering
+        if block.engine:
+            made.update(block.nodes)
+            yield from (row for row in entering if table.roles[row] not in (CONSTANT, SIZE))
+    yield from leaving & made

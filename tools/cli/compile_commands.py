@@ -1,0 +1,128 @@
+"""The commands that compile a model: ``compile`` and ``verify``, and the dry run behind the reports."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import trtsplit
+from trtsplit.storage.manifest import check_destination
+from trtsplit.tools.cli import flags
+from trtsplit.tools.cli.flags import CHECK_FAILED
+
+if TYPE_CHECKING:
+    from trtsplit.tools.cli.models import Source
+
+MODEL_HELP = "a .pt2, file.py:function, module:function, torchvision:NAME, timm:NAME or hf:NAME"
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("compile", help="build a model's engines and save one folder to ship")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write")
+    parser.add_argument("--dryrun", action="store_true", help="place the model, but build and write nothing")
+    parser.add_argument(
+        "--no-engine-weights", action="store_true", help="leave out the PyTorch copy of the engines' weights"
+    )
+    flags.add_model_flags(parser)
+    flags.add_build_flags(parser)
+    parser.set_defaults(run=_compile)
+
+    parser = commands.add_parser("verify", help="compare a compiled model with eager, segment by segment")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "folder", metavar="DIR", nargs="?", help="a saved folder; without one, MODEL is compiled now"
+    )
+    parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
+    parser.add_argument(
+        "--atol", type=float, help="absolute tolerance (default: by dtype and each tensor's scale)"
+    )
+    parser.add_argument(
+        "--fallback-backend", choices=["eager", "inductor"], help="what runs the PyTorch segments"
+    )
+    flags.add_model_flags(parser)
+    flags.add_build_flags(parser)
+    parser.set_defaults(run=_verify)
+
+
+@contextlib.contextmanager
+def _source(args: argparse.Namespace, model: str, tensorrt: bool = True) -> Iterator[Source]:
+    """The user's code runs in a session, so it may import Torch-TensorRT, and its prints stay off stdout."""
+    from trtsplit.converters.torch_trt import host
+    from trtsplit.tools.cli.models import import_module, load_source
+
+    session = host.session() if tensorrt or host.is_installed() else contextlib.nullcontext()
+    with contextlib.redirect_stdout(sys.stderr), session:
+        # It logs a trace for an error that it then raises.
+        logging.getLogger("torch._subclasses.fake_tensor").setLevel(
+            logging.NOTSET if args.verbose else logging.CRITICAL
+        )
+        for place in args.imports:
+            import_module(place)
+        yield load_source(model, args.input, args.dynamic, not args.random_weights)
+
+
+def _compiled(args: argparse.Namespace, source: Source, **extra: Any) -> trtsplit.CompiledModel:
+    settings = flags.settings_from(args)
+    if getattr(args, "no_cache", True):
+        settings.pop("cache_dir", None)
+    else:
+        settings.setdefault(
+            "cache_dir", Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtsplit"
+        )
+    settings.setdefault("progress", False if args.quiet else None)
+    model, inputs, kwargs, dynamic_shapes = source
+    return trtsplit.compile(model, inputs, kwargs, dynamic_shapes=dynamic_shapes, **settings | extra)
+
+
+def plan_model(args: argparse.Namespace, model: str) -> trtsplit.Plan:
+    """The Plan of the model that ``model`` names, under the flags of ``flags.add_model_flags``."""
+    with _source(args, model) as source:
+        return _compiled(args, source, dryrun=True).plan
+
+
+def _compile(args: argparse.Namespace) -> int:
+    from trtsplit.tools.reports import headline
+
+    if args.dryrun:
+        print(headline(plan_model(args, args.model)))
+        return 0
+    if args.output is None:
+        raise trtsplit.SettingsError("Name the folder to write with -o DIR, or pass --dryrun.")
+    check_destination(Path(args.output))  # before the slow part
+    with _source(args, args.model) as source:
+        compiled = _compiled(args, source)
+    compiled.save(args.output, engine_weights=not args.no_engine_weights)
+    stats, size = compiled.stats, sum(map(len, compiled.engines.values()))
+    phases = ", ".join(
+        f"{key.removesuffix('_seconds')} {s:.1f} s" for key, s in stats.items() if "_seconds" in key
+    )
+    print(headline(compiled.plan))
+    print(
+        f"Built {stats['built']} engine(s) and took {stats['cached']} from the cache: {size / 1e6:.1f} MB ({phases})."
+    )
+    print(f"Saved to {args.output}")
+    return 0
+
+
+def _verify(args: argparse.Namespace) -> int:
+    if args.folder and (unused := flags.settings_from(args)):
+        raise trtsplit.SettingsError(
+            f"{args.folder} is compiled already, so {', '.join(unused)} can't apply to it."
+        )
+    with _source(args, args.model, tensorrt=not args.folder) as source:
+        if args.folder:
+            compiled = trtsplit.load(args.folder, fallback_backend=args.fallback_backend)
+        else:
+            compiled = _compiled(args, source, fallback_backend=args.fallback_backend)
+        result = trtsplit.verify(
+            compiled, source.model, source.args, source.kwargs, rtol=args.rtol, atol=args.atol
+        )
+    print(result)
+    return 0 if result else CHECK_FAILED

@@ -1,9 +1,0 @@
-"""Reports on a Plan, as its own methods reach them. They read nothing else, and need no torch."""
-
-from __future__ import annotations
-
-from .diagram import to_dot, to_networkx, to_svg
-from .page import to_html, to_notebook
-from .summaries import explain, headline
-
-__all__ = ["explain", "headline", "to_dot", "to_html", "to_networkx", "to_notebook", "to_svg"]
