@@ -11,6 +11,7 @@ from typing import Any
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.errors import SettingsError, summary
 from trtsplit.partitioners.placement.options import unknown_setting
+from trtsplit.partitioners.plan import EDITION
 
 log = logging.getLogger("trtsplit")
 
@@ -40,6 +41,7 @@ _NOT_IN_ENGINES = frozenset(
 class BuildSettings:
     trt: Any  # a CompilationSettings
     targets: tuple[tuple[int, int], ...] = ()  # compute capabilities; empty for the default
+    edition: int = EDITION  # that of the stored Plan, if one is being applied
 
     def fingerprint(self) -> str:
         """Equal for settings that build the same engines."""
@@ -49,7 +51,7 @@ class BuildSettings:
             for name, value in values.items()
             if name not in _NOT_IN_ENGINES
         }
-        return repr((shown, self.targets, str(self.trt.device.device_type)))
+        return repr((shown, self.targets, self.edition, str(self.trt.device.device_type)))
 
 
 def build_settings(given: Mapping[str, Any], others: Iterable[str] = ()) -> BuildSettings:

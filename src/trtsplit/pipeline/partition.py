@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -54,6 +55,7 @@ def partition(
         from trtsplit.pipeline.planner import Planner
 
         build = build_settings(settings, [*PLACEMENT, "is_supported", "plan", "heal"])
+        build = replace(build, edition=plan.edition) if plan else build
         with internals.registry_settings(build.trt):
             planner = Planner(gm, options, build, heal, inline)
             split = planner.replay(plan) if plan else planner.place()

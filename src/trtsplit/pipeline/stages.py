@@ -57,7 +57,7 @@ class Request:
         build = build_settings(settings, [*PLACEMENT, *STEPS, "plan"])
         if options.require_full_compilation and build.trt.fallback_data_dependent_ops:
             raise SettingsError("fallback_data_dependent_ops=True contradicts require_full_compilation=True.")
-        return Request(options, steps, build, plan, peers)
+        return Request(options, steps, replace(build, edition=plan.edition) if plan else build, plan, peers)
 
     @property
     def strict(self) -> str:
