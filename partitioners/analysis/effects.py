@@ -19,9 +19,9 @@ from trtsplit.common import torch_private as private
 from trtsplit.partitioners.analysis import op_traits, values
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.analysis.strides import MAY_COPY, Strides
-from trtsplit.partitioners.placement.table import CONSTANT, INPUT, OUTPUT, PLACED, Cause
+from trtsplit.partitioners.placement.table import CONSTANT, INPUT, OUTPUT, PLACED, Cause, Kind
 
-_TEXT = {
+_TEXT: dict[Kind, str] = {
     "collective": "{} is a collective, which every rank must reach in the same order",
     "side_effect": "{} has a side effect",
     "mode": "{} changes how later ops run",
@@ -52,7 +52,9 @@ def find(reading: Reading, special: list[int]) -> tuple[Reading, Effects]:
         node, traits = reading.nodes[row], reading.traits[row]
         if traits is None or reading.table.roles[row] not in PLACED:
             continue
-        kind = traits.effect or ("random" if traits.random and op_traits.draws(node, traits) else "")
+        kind: Kind | None = traits.effect or None
+        if kind is None and traits.random and op_traits.draws(node, traits):
+            kind = "random"
         chained = bool(kind)
         targets = op_traits.written(node, traits, gm) if traits.writes else []
         if traits.higher_order:

@@ -7,7 +7,7 @@ records don't, so they are judged by the ATen op of the same name, and cautiousl
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx, nn
@@ -57,7 +57,7 @@ class Traits:
     aliases: bool = False  # the result may share memory with an argument
     writes: bool = False  # may write an argument; ``written`` says which
     random: bool = False  # may draw; ``draws`` says whether one call does
-    effect: str = ""  # "collective", "side_effect" or "mode"
+    effect: Literal["", "collective", "side_effect", "mode"] = ""
     opaque: bool = False  # user code that we know nothing about
     higher_order: bool = False
     pointwise: bool = False

@@ -16,6 +16,7 @@ from trtsplit.partitioners.analysis.op_traits import Traits, TraitsCache
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.analysis.values import INT, MISSING, OTHER, SCALAR, TENSOR, TUPLE
 from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.placement.policy import mark_inputless
 from trtsplit.partitioners.placement.table import (
     CONSTANT,
     DEAD,
@@ -298,26 +299,7 @@ def _without_dead(reading: Reading, kept: Sequence[int]) -> Reading:
 
 
 def _with_inputless(reading: Reading) -> Reading:
-    """Work on constants alone, or elementwise on random draws, is no reason for an engine."""
     reading = reading.copy()
-    table = reading.table
-    roles, inputless = table.roles, table.inputless
-    drawn: set[int] = set()
-    for row, inputs in enumerate(table.inputs):
-        if roles[row] not in PLACED:
-            continue
-        for used in inputs:
-            if roles[used] != CONSTANT and used not in inputless:
-                break
-        else:
-            traits = reading.traits[row]
-            if row in table.causes:
-                drawn.add(row)
-            elif not drawn.isdisjoint(inputs):
-                if not (traits and (traits.pointwise or traits.view)):
-                    continue
-                drawn.add(row)
-            inputless.add(row)
-            if row not in table.causes:
-                roles[row] = VIEW
+    traits = reading.traits
+    mark_inputless(reading.table, lambda row: bool((t := traits[row]) and (t.pointwise or t.view)))
     return reading

@@ -22,7 +22,7 @@ ROLES = (INPUT, CONSTANT, SIZE, COMPUTE, VIEW, DEAD, OUTPUT)
 PLACED = frozenset((COMPUTE, VIEW))
 
 
-#: Every kind of Cause.
+#: Every kind of Cause. A Plan with any other is refused.
 Kind = Literal[
     # No converter takes the call, or the one that does has failed.
     "no_converter", "converter_refused", "dynamic_shape", "converter_failed", "values_failed", "builder_failed",
@@ -33,7 +33,7 @@ Kind = Literal[
     # The user's settings.
     "forced_op", "forced_module", "predicate", "data_dependent", "min_block_size", "max_engines", "max_engine_bytes",
     # The node follows others.
-    "no_compute", "together",
+    "no_compute",
 ]  # fmt: skip
 #: The kinds that a converter or a rewrite for the op does away with.
 CONVERTIBLE: frozenset[Kind] = frozenset(
@@ -46,13 +46,19 @@ CONVERTIBLE: frozenset[Kind] = frozenset(
         "builder_failed",
     )
 )
+#: The kind for a failure at each stage of a build.
+FAILED: dict[str, Kind] = {
+    "converter": "converter_failed",
+    "values": "values_failed",
+    "builder": "builder_failed",
+}
 FORCED: frozenset[Kind] = frozenset(("forced_op", "forced_module"))
 
 
 class Cause(NamedTuple):
     """Why a node stays in PyTorch. Nodes with the same ``kind`` and ``subject`` share one fix."""
 
-    kind: str
+    kind: Kind
     subject: str
     text: str
 

@@ -14,6 +14,7 @@ from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.table import (
     COMPUTE,
     CONSTANT,
+    FORCED,
     INPUT,
     OUTPUT,
     PLACED,
@@ -167,7 +168,7 @@ def _check_whole_modules(problem: Problem) -> None:
     table = problem.table
     for group, _ in whole_modules(problem):
         forced = [
-            next((c for c in table.causes.get(row, ()) if c.kind in ("forced_op", "forced_module")), None)
+            next((c for c in table.causes.get(row, ()) if c.kind in FORCED), None)
             for row in group.nodes
             if table.roles[row] == COMPUTE
         ]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.tools.plans import plan_of
 from trtsplit import Plan, PlanError
 from trtsplit.partitioners.placement.place import place
 from trtsplit.partitioners.plan import blocks_of, options_of, table_of
@@ -52,4 +53,10 @@ def test_a_malformed_plan_is_refused_with_the_cause(change, message):
 @pytest.mark.parametrize("text", ["", "{", "[" * 100_000, b"\xff\xfe\xfd", '{"a": 1, "a": 2}'], ids=range(5))
 def test_text_that_is_no_plan(text):
     with pytest.raises(PlanError, match=r"not JSON|repeats the key"):
+        Plan.from_json(text)
+
+
+def test_an_unknown_kind_of_cause_is_refused():
+    text = plan_of("relu erfinv").to_json().replace('"predicate"', '"whim"')
+    with pytest.raises(PlanError, match=r'nodes\[2\]\.reason\.kind has the unknown value "whim"'):
         Plan.from_json(text)

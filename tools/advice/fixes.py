@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtsplit.partitioners.placement.options import Options
-from trtsplit.partitioners.placement.table import CONVERTIBLE, Cause
+from trtsplit.partitioners.placement.table import CONVERTIBLE, FORCED, Cause, Kind
 from trtsplit.partitioners.plan import Plan
 from trtsplit.tools import wording
 
 # Kinds that only a change to the model removes: the change's title, and how it is usually made.
-_EDITS = {
+_EDITS: dict[Kind, tuple[str, str]] = {
     "dtype": ("Stop computing in", "Use a dtype that TensorRT has: float32, float16, int32, int64 or bool."),
     "rank": ("Lower the rank of the tensors", "Merge neighbouring dimensions with reshape or flatten."),
     "layout": ("Use dense tensors, not", "Call to_dense() ahead of time."),
@@ -27,7 +27,7 @@ _EDITS = {
     "higher_order": ("Unroll the control flow of", "Use a plain loop, or torch.where on both branches."),
 }
 #: The kinds that keep a node in PyTorch whatever else is fixed.
-LASTING = frozenset(("collective", "write", "mode", "alias"))
+LASTING: frozenset[Kind] = frozenset(("collective", "write", "mode", "alias"))
 
 _CONVERTER = """\
 @dynamo_tensorrt_converter(
@@ -66,7 +66,7 @@ class Fix:
 
 def find_fixes(plan: Plan) -> list[Fix]:
     """Every change that might move a node, in graph order. Collectives and writes have none."""
-    found: dict[tuple[str, str], dict[int, set[Cause]]] = defaultdict(lambda: defaultdict(set))
+    found: dict[tuple[Kind, str], dict[int, set[Cause]]] = defaultdict(lambda: defaultdict(set))
     for row, node in enumerate(plan.nodes):
         for cause in node.causes if LASTING.isdisjoint(cause.kind for cause in node.causes) else ():
             if key := _key(plan, cause):
@@ -81,11 +81,11 @@ def find_fixes(plan: Plan) -> list[Fix]:
     return fixes
 
 
-def _key(plan: Plan, cause: Cause) -> tuple[str, str] | None:
+def _key(plan: Plan, cause: Cause) -> tuple[Kind, str] | None:
     """Causes with the same key share a fix."""
     kind, subject, _ = cause
     if kind in CONVERTIBLE:
-        return "converter", subject
+        return "no_converter", subject
     if kind == "forced_op":  # aten.add.Tensor stays forced for as long as aten.add is
         packet = subject.rpartition(".")[0]
         return kind, packet if packet in plan.settings.torch_executed_ops else subject
@@ -93,18 +93,16 @@ def _key(plan: Plan, cause: Cause) -> tuple[str, str] | None:
         return kind, subject
     if kind in ("data_dependent", "scalar"):
         return kind, ""
-    if (kind, subject) == ("dtype", "float64"):
-        return "double", ""
     return (kind, subject) if kind in _EDITS and (kind != "layout" or subject) else None
 
 
-def _fix(plan: Plan, kind: str, subject: str, rows: Mapping[int, set[Cause]]) -> Fix:
+def _fix(plan: Plan, kind: Kind, subject: str, rows: Mapping[int, set[Cause]]) -> Fix:
     lifts = {row: frozenset(causes) for row, causes in rows.items()}
 
     def widened(wanted: Any) -> dict[int, frozenset[Cause]]:
         return {row: own.union(filter(wanted, plan.nodes[row].causes)) for row, own in lifts.items()}
 
-    if kind == "converter":
+    if kind == "no_converter":
         return Fix("Convert", wording.short_op(subject), lifts, code=_converter(subject))
     if kind == "predicate":
         return Fix(
@@ -120,7 +118,7 @@ def _fix(plan: Plan, kind: str, subject: str, rows: Mapping[int, set[Cause]]) ->
             lifts = widened(lambda cause: cause.kind in CONVERTIBLE)
         drops = ("torch_executed_ops", names)
         return Fix("Stop forcing out", wording.short_op(subject), lifts, drops=drops, doubt=doubt)
-    if kind == "double":
+    if (kind, subject) == ("dtype", "float64"):
         doubt = "truncate_double also changes lowering and healing"
         return Fix("Run float64 as float32", "", lifts, {"truncate_double": True}, doubt=doubt)
     if kind == "data_dependent":
@@ -131,7 +129,7 @@ def _fix(plan: Plan, kind: str, subject: str, rows: Mapping[int, set[Cause]]) ->
     return Fix(
         action,
         wording.short_op(subject),
-        widened(lambda cause: cause.kind not in ("forced_op", "forced_module")),
+        widened(lambda cause: cause.kind not in FORCED),
         code=wording.lines(code + [f"# and {len(places) - 3} more lines"] * (len(places) > 3)),
         doubt="it depends on the code that you write instead",
     )

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from trtsplit.common.process import paused_gc
 from trtsplit.errors import TrtsplitError
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.place import Placement, propose
+from trtsplit.partitioners.placement.policy import mark_inputless, useless_rewrites, wants_rewrite
 from trtsplit.partitioners.placement.table import (
     COMPUTE,
     CONSTANT,
-    CONVERTIBLE,
-    PLACED,
     SIZE,
     VIEW,
     Cause,
@@ -70,15 +69,12 @@ class WhatIf:
             for row, lifted in fix.lifts.items():
                 causes[row] = tuple(cause for cause in causes[row] if cause not in lifted)
         groups = [g for g in self.table.groups if g.kind != "module" or "keep_whole_modules" not in settings]
-        collecting = gc.isenabled()
-        gc.disable()  # each collection would rescan the whole Plan, which doubles the time
+        table = replace(self.table, causes=causes, groups=groups)
         try:
-            table, placement, doubt = self._heal(replace(self.table, causes=causes, groups=groups), options)
+            with paused_gc():
+                table, placement, doubt = self._heal(table, options)
         except TrtsplitError:
             return None
-        finally:
-            if collecting:
-                gc.enable()
         theirs = {row for fix in fixes if fix.code for row in fix.lifts}  # the user's own code takes these
         untested = any(row not in placement.reasons and row not in theirs for row in self._outside)
         doubt = next((fix.doubt for fix in fixes if fix.doubt), doubt)
@@ -90,14 +86,17 @@ class WhatIf:
         The Plan lacks the nodes of a rewrite that it didn't use, so the op itself stands in for them.
         """
         causes = table.causes
-        unused = [r for r in self._unused if causes.get(r) and all(c.kind in CONVERTIBLE for c in causes[r])]
+        unused = [row for row in self._unused if wants_rewrite(causes.get(row, ()))]
         rewrites = {rows[0]: rows for rows in self._healed} | {row: [row] for row in unused}
         refused = {row: causes[row] for row in unused}
         causes = causes | dict.fromkeys(unused, ())
         while True:
             changed, doubt = _with_causes(table, causes)
             placement = propose(changed, options)
-            useless = _useless(changed, placement, rewrites, options.block_size)
+            origin = {row: key for key, rows in rewrites.items() for row in rows}
+            useless = useless_rewrites(
+                changed, placement.blocks, origin, options.block_size, table.flops.__contains__
+            )
             if not useless:
                 same = set(rewrites) == {rows[0] for rows in self._healed}
                 same = same and all(refused[row] == self.table.causes[row] for row in unused)
@@ -116,43 +115,25 @@ class WhatIf:
 def _with_causes(table: Table, causes: dict[int, tuple[Cause, ...]]) -> tuple[Table, str]:
     """``table`` as the reader would have filled it, and any doubt about that.
 
-    Freed work on constants alone no longer counts as computing. Nor does elementwise work on what PyTorch
-    makes from constants, but the Plan shows an op to be elementwise only if it was in that position.
+    Which rows read no input of the model depends on the causes, and on which ops are elementwise. The Plan
+    shows that only for an op that was in the same position before.
     """
     old, table = table, replace(table, causes={row: left for row, left in causes.items() if left})
     if all(left or row not in table.inputless for row, left in causes.items()):
         return table, ""
-    roles, inputless, doubt = list(table.roles), set(table.inputless), ""
-    drawn: set[int] = set()
-    for row, inputs in enumerate(table.inputs):
-        if roles[row] not in PLACED or not all(roles[i] == CONSTANT or i in inputless for i in inputs):
-            continue
-        if row in table.causes:
-            drawn.add(row)
-        elif not drawn.isdisjoint(inputs):
-            if row in old.causes or not all(roles[i] == CONSTANT or i in old.inputless for i in inputs):
-                doubt = "an op that reads no input of the model may not count towards an engine"
-            elif row not in inputless:
-                continue
-            drawn.add(row)
-        inputless.add(row)
-        roles[row] = roles[row] if row in table.causes else VIEW
-    return replace(table, roles=roles, inputless=inputless), doubt
+    doubt = ""
 
+    def is_elementwise(row: int) -> bool:
+        nonlocal doubt
+        as_before = all(old.roles[used] == CONSTANT or used in old.inputless for used in old.inputs[row])
+        if as_before and row not in old.causes:
+            return row in old.inputless
+        doubt = "an op that reads no input of the model may not count towards an engine"
+        return True
 
-def _useless(table: Table, placement: Placement, rewrites: dict[int, list[int]], block_size: int) -> set[int]:
-    """The rewrites that PyTorch would run after all, or that fill an engine by their own length."""
-    origin = {row: key for key, rows in rewrites.items() for row in rows}
-    useless: set[int] = set()
-    for block in placement.blocks if origin else ():
-        inside = [row for row in block.nodes if row in origin]
-        if not block.engine:
-            useless.update(origin[row] for row in inside if table.roles[row] == COMPUTE)
-        elif inside and not any(row in table.flops for row in inside):
-            ops = {origin.get(row, row) for row in block.nodes if table.roles[row] == COMPUTE}
-            if len(ops) < block_size:
-                useless.update(origin[row] for row in inside)
-    return useless
+    table = replace(table, roles=list(table.roles), inputless=set())
+    mark_inputless(table, is_elementwise)
+    return table, doubt
 
 
 def _measure(table: Table, placement: Placement) -> Outcome:

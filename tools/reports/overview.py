@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from trtsplit.partitioners.placement.table import COMPUTE, INPUT, OUTPUT, Cause
+from trtsplit.partitioners.placement.table import COMPUTE, INPUT, OUTPUT, Cause, Kind
 from trtsplit.partitioners.plan import Plan
 from trtsplit.partitioners.plan_records import PlanNode, Segment
 from trtsplit.tools import wording
@@ -15,7 +15,7 @@ from trtsplit.tools import wording
 INPUTS = -1
 _LONGEST_PERIOD = 64
 
-_LABELS = {
+_LABELS: dict[Kind, str] = {
     "no_converter": "no converter",
     "converter_refused": "converter refuses",
     "dynamic_shape": "dynamic shape",
@@ -29,7 +29,7 @@ _LABELS = {
 }
 
 
-def label(kind: str) -> str:
+def label(kind: Kind) -> str:
     return _LABELS.get(kind, kind.replace("_", " "))
 
 

@@ -82,6 +82,13 @@ def _loader(kind: Any) -> Callable[[Any], Any]:
             raise SchemaError(f"must be {_WORDS[kind]}, not {json.dumps(data)[:40]}")
         return data
 
+    def choice(data: Any) -> Any:
+        if type(data) is not str or data not in typing.get_args(kind):
+            raise SchemaError(f"has the unknown value {json.dumps(data)[:40]}")
+        return data
+
+    if typing.get_origin(kind) is typing.Literal:
+        return choice
     if kind in _WORDS:
         return plain
     if isinstance(kind, types.UnionType) or typing.get_origin(kind) is typing.Union:

@@ -7,6 +7,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,8 @@ from trtsplit.partitioners.analysis.op_traits import draws, traits_of
 from trtsplit.partitioners.analysis.reader import read
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.placement.options import Options
-from trtsplit.partitioners.placement.table import COMPUTE, CONVERTIBLE, FORCED, PLACED, Cause
+from trtsplit.partitioners.placement.policy import useless_rewrites, wants_rewrite
+from trtsplit.partitioners.placement.table import FAILED, FORCED, PLACED, Cause, Kind
 from trtsplit.partitioners.plan import Plan, segment_name
 from trtsplit.partitioners.plan_records import Healed, Recovered
 from trtsplit.partitioners.split import Split, apply_plan, split_graph
@@ -150,7 +152,7 @@ class Planner:
     def _read(self, gm: fx.GraphModule) -> Reading:
         failed = {
             name: Cause(
-                f"{fault.stage}_failed", self._ops[name], f"the {fault.stage} failed on it: {fault.error}"
+                FAILED[fault.stage], self._ops[name], f"the {fault.stage} failed on it: {fault.error}"
             )
             for name, fault in self._faults.items()
         }
@@ -174,12 +176,11 @@ class Planner:
         refused = any(support.value(value) for value in found if isinstance(value, torch.Tensor))
         return not refused and support.node(node, traits.name) is None
 
-    def _rewrites(self, reading: Reading, despite: frozenset[str] = frozenset()) -> dict[fx.Node, Rewrite]:
+    def _rewrites(self, reading: Reading, despite: frozenset[Kind] = frozenset()) -> dict[fx.Node, Rewrite]:
         rewrites = {}
         for row, causes in sorted(reading.table.causes.items()):
             node = reading.nodes[row]
-            kinds = {cause.kind for cause in causes} - despite
-            wanted = kinds and kinds <= CONVERTIBLE and node.name not in self._unhealable
+            wanted = wants_rewrite(causes, despite) and node.name not in self._unhealable
             if wanted and (rewrite := self._find_healer().rewrite(node)):
                 rewrites[node] = rewrite
         return rewrites
@@ -201,20 +202,11 @@ class Planner:
         return {name: healed.node for healed in self.healed for name in healed.nodes}
 
     def _useless(self, split: Split) -> set[str]:
-        """The rewrites that PyTorch would run after all, or that fill an engine by their own length."""
-        table = split.reading.table
-        origin = self._origins()
-        useless = set()
-        for block in split.placement.blocks:
-            rewritten = {origin[name] for row in block.nodes if (name := table.names[row]) in origin}
-            ops = {origin.get(table.names[row], row) for row in block.nodes if table.roles[row] == COMPUTE}
-            if not block.engine:  # a view of an input may well stay there
-                useless |= rewritten & ops
-            elif rewritten and len(ops) < self.options.block_size:
-                table.flops = table.flops or count_flops(split.reading)
-                if not any(row in table.flops and table.names[row] in origin for row in block.nodes):
-                    useless |= rewritten
-        return useless
+        table, made = split.reading.table, self._origins()
+        origin = {row: made[name] for row, name in enumerate(table.names) if name in made}
+        flops = cache(lambda: table.flops or count_flops(split.reading))
+        blocks, size = split.placement.blocks, self.options.block_size
+        return useless_rewrites(table, blocks, origin, size, lambda row: row in flops())
 
 
 def recovery_ruled_out(setting: str, failure: str) -> Exception:
