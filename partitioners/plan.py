@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtsplit.common import records
 from trtsplit.common.files import write_atomically
@@ -46,6 +46,31 @@ VERSION = 2
 #: The rules of lowering, support and healing that shape a graph. A stored Plan is applied under its own.
 EDITION = 2
 MAX_FILE_BYTES = 1 << 30
+#: How deep bodies may lie inside each other.
+MAX_DEPTH = 16
+
+
+class Body(NamedTuple):
+    """A graph that ``node``, a cond, while_loop, scan or map, runs."""
+
+    node: str
+    #: "true" and "false" for a cond, "condition" and "body" for a while_loop, "body" for the others.
+    role: str
+    plan: Plan
+    #: How often it is counted for each run of ``node``.
+    runs: int = 1
+    #: Whether ``runs`` is an assumption, since the true number depends on the data.
+    assumed: bool = False
+
+
+class Graph(NamedTuple):
+    """The model's own graph, or a body at any depth."""
+
+    #: Put before the name of a segment or node, this makes it unique: "" or, say, "cond.true.".
+    prefix: str
+    plan: Plan
+    #: How often it is counted for each call of the model.
+    runs: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +100,9 @@ class Plan:
     unchecked: tuple[Unchecked, ...] = ()
     in_place: tuple[InPlace, ...] = ()
     profiles: tuple[Profile, ...] = ()
+    bodies: tuple[Body, ...] = ()
+    #: True for a body that lies inside an engine of the graph around it. It has nodes, but no segments.
+    inlined: bool = False
 
     @cached_property
     def _by_name(self) -> Mapping[str, PlanNode]:
@@ -85,43 +113,84 @@ class Plan:
 
     @property
     def engines(self) -> tuple[Segment, ...]:
+        """The engines of this graph itself. ``all_engines`` has those of its bodies too."""
         return tuple(segment for segment in self.segments if segment.engine)
 
     @property
     def fallbacks(self) -> tuple[PlanNode, ...]:
-        """The nodes left in PyTorch."""
+        """The nodes of this graph that are left in PyTorch."""
         return tuple(node for node in self.nodes if node.reason is not None)
+
+    def graphs(self, prefix: str = "", runs: int = 1) -> Iterator[Graph]:
+        """This graph, then each body, followed by its own bodies."""
+        yield Graph(prefix, self, runs)
+        for body in self.bodies:
+            yield from body.plan.graphs(body_prefix(prefix, body.node, body.role), runs * body.runs)
+
+    @cached_property
+    def all_engines(self) -> Mapping[str, tuple[Plan, Segment]]:
+        """Every engine, with the Plan of the graph that it is in, by a name that is safe for a file."""
+        return MappingProxyType(
+            {prefix + s.name: (plan, s) for prefix, plan, _ in self.graphs() for s in plan.engines}
+        )
+
+    def counted(self) -> Iterator[tuple[PlanNode, int]]:
+        """The nodes of all graphs, each with how often it runs. A node with bodies gives way to them."""
+        for _, plan, runs in self.graphs():
+            holders = {body.node for body in plan.bodies}
+            yield from ((node, runs) for node in plan.nodes if node.name not in holders)
 
     @cached_property
     def engine_io_bytes(self) -> int:
-        """The bytes of all engines' inputs plus outputs, at the example shapes."""
-        return sum(self.node(name).nbytes for s in self.engines for name in (*s.inputs, *s.outputs))
+        """The bytes of all engines' inputs plus outputs in one call, at the example shapes."""
+        own = sum(self.node(name).nbytes for s in self.engines for name in (*s.inputs, *s.outputs))
+        return own + sum(body.runs * body.plan.engine_io_bytes for body in self.bodies)
 
     @cached_property
     def op_coverage(self) -> float:
-        """The share of computing ops that is in engines; 1 if there are none."""
-        inside = [node.reason is None for node in self.nodes if node.role == COMPUTE]
-        return sum(inside) / len(inside) if inside else 1.0
+        """The share of computing ops that is in engines; 1 if there are none. An op in a body counts once."""
+        inside = [node.reason is None for node, _ in self.counted() if node.role == COMPUTE]
+        return sum(inside) / len(inside) if inside else float(all(n.reason is None for n in self._holders))
+
+    @property
+    def _holders(self) -> list[PlanNode]:
+        return [self.node(body.node) for body in self.bodies]
 
     @cached_property
     def flop_coverage(self) -> float | None:
         """The share of counted FLOPs that is in engines; None if no op has a FLOP formula."""
-        total = sum(node.flops for node in self.nodes)
-        return sum(node.flops for node in self.nodes if node.reason is None) / total if total else None
+        work = [(node.flops * runs, node.reason is None) for node, runs in self.counted() if node.flops]
+        total = sum(flops for flops, _ in work)
+        return sum(flops for flops, inside in work if inside) / total if total else None
+
+    @cached_property
+    def assumptions(self) -> tuple[str, ...]:
+        """What the coverage, FLOPs and engine I/O assume of branches and loops, in sentences."""
+        found: dict[str, None] = {}
+        for prefix, plan, _ in self.graphs():
+            for body in plan.bodies:
+                if body.role == "true":
+                    found["Both branches of a cond are counted, once each."] = None
+                elif body.role == "body":
+                    why = "its true number depends on the data" if body.assumed else "at the example inputs"
+                    found[f"{prefix}{body.node} is counted with {body.runs:,} trip(s): {why}."] = None
+        return tuple(found)
 
     @cached_property
     def digest(self) -> str:
         """A hash of the graph and its segments. Weight values and source paths don't enter it."""
-        return _hash([self.graph_digest, self.segments])
+        return _hash([self.graph_digest, self.segments, *(body.plan.digest for body in self.bodies)])
 
     @cached_property
     def layout_digest(self) -> str:
         """Like ``digest``, but blind to shapes and literals, which may differ between ranks."""
-        return _hash([(s.name, [(name, self.node(name).op) for name in s.nodes]) for s in self.segments])
+        own = [(s.name, [(name, self.node(name).op) for name in s.nodes]) for s in self.segments]
+        return _hash([*own, *(body.plan.layout_digest for body in self.bodies)])
 
     def __repr__(self) -> str:
         return (
-            f"<Plan: {len(self.engines)} engine(s), at least {self.min_engines}; "
+            f"<Plan: {len(self.all_engines)} engine(s), "
+            f"at least {sum(graph.plan.min_engines for graph in self.graphs())}; "
             f"{self.op_coverage:.0%} of ops in TensorRT; {self.engine_io_bytes / 1e6:.1f} MB of engine I/O>"
         )
 
@@ -143,6 +212,7 @@ class Plan:
         """Read and check a Plan. Raises PlanError with the cause."""
         try:
             data = records.parse(text, FORMAT, VERSION)
+            _check_depth(data)
             plan: Plan = records.load(Plan, data)
             _check(plan)
         except (records.SchemaError, SettingsError, PlanError) as error:
@@ -218,6 +288,7 @@ def table_of(plan: Plan) -> Table:
         groups=[Group(g.kind, g.subject, tuple(row[name] for name in g.nodes)) for g in plan.together],
         inputless={i for i, node in enumerate(nodes) if node.inputless},
         flops={i: node.flops for i, node in enumerate(nodes) if node.flops},
+        counts_as={i: node.counts_as for i, node in enumerate(nodes) if node.counts_as != 1},
     )
 
 
@@ -228,6 +299,35 @@ def options_of(plan: Plan) -> Options:
 def blocks_of(plan: Plan) -> list[Block]:
     row = {node.name: i for i, node in enumerate(plan.nodes)}
     return [Block(segment.engine, [row[name] for name in segment.nodes]) for segment in plan.segments]
+
+
+def _check_depth(data: Any) -> None:
+    def items(found: Any) -> list[dict[str, Any]]:
+        return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
+
+    level = [data]
+    for _ in range(MAX_DEPTH + 1):
+        level = items([body.get("plan") for plan in level for body in items(plan.get("bodies"))])
+    if level:
+        raise PlanError(f"its bodies are nested more than {MAX_DEPTH} deep.")
+
+
+def _check_bodies(plan: Plan) -> None:
+    roles: dict[str, list[str]] = {}
+    for body in plan.bodies:
+        node = plan._by_name.get(body.node)
+        if node is None or not (body.node.isascii() and body.node.isidentifier()):
+            raise PlanError(f"a body belongs to the unknown node {body.node!r}.")
+        if body.plan.inlined != (node.reason is None):
+            raise PlanError(f"the bodies of {body.node} must be inlined exactly if it is in an engine.")
+        roles.setdefault(body.node, []).append(body.role)
+        try:
+            _check(body.plan)
+        except PlanError as error:
+            raise PlanError(f"in {body.node}.{body.role}, {error}") from None
+    for name, found in roles.items():
+        if found not in (["true", "false"], ["condition", "body"], ["body"]):
+            raise PlanError(f"{name} can't have the bodies {', '.join(found[:4])}.")
 
 
 def _check(plan: Plan) -> None:
@@ -252,6 +352,11 @@ def _check(plan: Plan) -> None:
     for group in plan.together:
         if not group.nodes or any(roles.get(name) not in PLACED for name in group.nodes):
             raise PlanError(f"the group {group.subject!r} holds a node that isn't placed.")
+    _check_bodies(plan)
+    if plan.inlined:
+        if plan.segments or plan.fallbacks:
+            raise PlanError("an inlined body can have no segments, and no node in PyTorch.")
+        return
     for position, segment in enumerate(plan.segments):
         if segment.name != segment_name(position, segment.engine):
             raise PlanError(f"segment {position} must be called {segment_name(position, segment.engine)}.")
@@ -272,3 +377,7 @@ def _check(plan: Plan) -> None:
 
 def segment_name(position: int, engine: bool) -> str:
     return f"_run_on_{'acc' if engine else 'gpu'}_{position}"
+
+
+def body_prefix(outer: str, node: str, role: str) -> str:
+    return f"{outer}{node}.{role}."

@@ -17,7 +17,7 @@ class PlanNode(NamedTuple):
     dtype: str = ""
     shape: tuple[int | str, ...] | None = None  # None unless it is a tensor; a symbolic size is text
     nbytes: int = 0
-    flops: int = 0
+    flops: int = 0  # with those of its bodies
     module: str = ""
     module_class: str = ""
     source: str = ""  # "file:line"
@@ -29,6 +29,8 @@ class PlanNode(NamedTuple):
     after: tuple[str, ...] = ()
     owner: str | None = None
     inputless: bool = False
+    #: How many ops it counts as towards ``min_block_size``: more than one if it holds a loop or branches.
+    counts_as: int = 1
 
 
 class Segment(NamedTuple):

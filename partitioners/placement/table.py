@@ -99,3 +99,5 @@ class Table:
     inputless: set[int] = field(default_factory=set)
     #: Filled only for a Plan and for ``max_engines``.
     flops: dict[int, int] = field(default_factory=dict)
+    #: The computing nodes that count as several ops towards ``min_block_size``.
+    counts_as: dict[int, int] = field(default_factory=dict)

@@ -134,7 +134,7 @@ def _connect(table: Table, unit_of: list[int], count: int) -> Problem:
         if unit < 0:
             continue
         if roles[row] == COMPUTE:
-            ops[unit] += 1
+            ops[unit] += table.counts_as.get(row, 1)
         mine = preds[unit]
         for earlier in (*inputs[row], *after[row]) if row in after else inputs[row]:
             other = unit_of[earlier]

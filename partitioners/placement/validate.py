@@ -63,5 +63,5 @@ def validate(table: Table, blocks: list[Block], options: Options) -> None:
             weights = {used for row in block.nodes for used in table.inputs[row] if roles[used] == CONSTANT}
             if sum(table.nbytes[used] for used in weights) > options.max_engine_bytes:
                 raise PlanError(f"{where} passes max_engine_bytes.")
-        elif [roles[row] for row in block.nodes].count(COMPUTE) < options.block_size:
+        elif sum(table.counts_as.get(r, 1) for r in block.nodes if roles[r] == COMPUTE) < options.block_size:
             raise PlanError(f"{where} is smaller than min_block_size.")

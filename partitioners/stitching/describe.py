@@ -51,6 +51,7 @@ def describe(reading: Reading, placement: Placement, boundaries: list[Boundary],
                 named(table.after.get(row, ())),
                 names[table.owner[row]] if row in table.owner else None,
                 row in table.inputless,
+                table.counts_as.get(row, 1),
             )
         )
     segments = [

@@ -129,7 +129,6 @@ def _list_loader(read_item: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _record_loader(kind: Any) -> Callable[[Any], Any]:
     fields = _defaults(kind) or {}
     hints = typing.get_type_hints(kind)
-    readers = {name: _loader(hints[name]) for name in fields}
     required = [name for name, default in fields.items() if default is _REQUIRED]
 
     def read(data: Any) -> Any:
@@ -137,10 +136,10 @@ def _record_loader(kind: Any) -> Callable[[Any], Any]:
             raise SchemaError("must be an object")
         values = {}
         for name, item in data.items():
-            if name not in readers:
+            if name not in fields:
                 raise SchemaError(f"has the unknown key {name!r}")
             try:
-                values[name] = readers[name](item)
+                values[name] = _loader(hints[name])(item)  # not sooner: a record may hold its own kind
             except SchemaError as error:
                 raise SchemaError(error.problem, f".{name}{error.where}") from None
         for name in required:
