@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -9,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from torch import fx
 from tqdm import tqdm
 
+from trtsplit.common.files import spooled
 from trtsplit.converters.engines.bisection import likeness, smallest_refusal
 from trtsplit.converters.engines.cache import EngineCache
 from trtsplit.converters.engines.cache_key import Keys
@@ -16,6 +18,8 @@ from trtsplit.converters.engines.engine import Engine, Fault
 from trtsplit.converters.engines.network import BuilderRefused, ConversionFailed, Network
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
+
+log = logging.getLogger("trtsplit")
 
 
 def default_workers() -> int:
@@ -94,11 +98,17 @@ class Builder:
                         running[pool.submit(self._finish, key, network)] = name
                     del network
             collect(keep=0)
+        except KeyboardInterrupt:
+            if busy := sum(future.running() for future in running):
+                log.warning(
+                    "Interrupted. Waiting for %d running build(s), which TensorRT can't stop ...", busy
+                )
+            raise
         finally:
             pool.shutdown(cancel_futures=True)
             bar.close()
             if self.cache:
-                self.cache.trim()
+                self.cache.trim([self._by_key[key] for key in set(keys.values()) & self._by_key.keys()])
         faults += self._explain(segments, refused)
         if not faults:
             self.engines = {name: self._by_key[keys[name]] for name in segments}
@@ -113,9 +123,8 @@ class Builder:
 
     def _finish(self, key: str, network: Network) -> Engine:
         engine = network.build()
-        if self.cache:
-            self.cache.put(key, engine)
-        return engine
+        stored = self.cache.put(key, engine) if self.cache else None
+        return stored or engine._replace(data=spooled(engine.data))
 
     def _explain(self, segments: Mapping[str, fx.GraphModule], refused: Mapping[str, str]) -> list[Fault]:
         """Bisect each refused segment, unless it holds the like of a node that is already to blame."""

@@ -15,6 +15,7 @@ import torch
 from torch import fx, nn
 
 from trtsplit.common import torch_private as private
+from trtsplit.converters.engines.engine import EngineBytes
 from trtsplit.errors import BuildError, FolderError, StaleWeightsError
 from trtsplit.partitioners.plan import Plan
 from trtsplit.runtime.parts import Parts
@@ -78,7 +79,7 @@ class CompiledModel(nn.Module):
     @property
     def engines(self) -> Mapping[str, bytes]:
         """Each serialized engine, by segment name. Empty after a dry run."""
-        return MappingProxyType({name: engine.data for name, engine in self._parts.engines.items()})
+        return EngineBytes(self._parts.engines)
 
     @property
     def stats(self) -> Mapping[str, float]:

@@ -7,9 +7,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
+import safetensors.torch
 import torch
 
 import trtsplit
@@ -19,6 +23,7 @@ from tests.support import assert_matches, assert_same
 from trtsplit import FolderError
 from trtsplit.storage import folder as _folder
 from trtsplit.storage import manifest as _manifest
+from trtsplit.storage.weights_file import WeightsFile, write_weights
 
 X = (rnd(4, 4),)
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -133,8 +138,8 @@ def test_a_damaged_file_is_refused_by_name(folder, name, damage):
 
 def test_a_newer_folder_is_refused(folder):
     path = folder / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2, "novelty": 1}))
-    with pytest.raises(FolderError, match=r"version 2, newer.*upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3, "novelty": 1}))
+    with pytest.raises(FolderError, match=r"version 3, newer.*upgrade"):
         trtsplit.load(folder)
 
 
@@ -233,3 +238,60 @@ def test_folder_version_1_opens(tmp_path):
     for calls in (1, 2):
         result = loaded(x, shift=torch.ones(4))
         assert_same(result, {"y": (x * torch.arange(4.0) + 1).tanh().cos() + calls, "rows": 3})
+
+
+def test_loading_during_saves_gives_the_old_model_or_the_new(saved, folder, tmp_path):
+    other = trtsplit.compile(Fn(torch.sin), X, min_block_size=1)
+    plans, stop = {saved[1].plan.digest, other.plan.digest}, threading.Event()
+
+    def keep_saving():
+        while not stop.is_set():
+            other.save(folder)
+            saved[1].save(folder)
+
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(keep_saving)
+        try:
+            assert {trtsplit.load(folder).plan.digest for _ in range(40)} <= plans
+        finally:
+            stop.set()
+        saving.result()
+
+
+def test_a_folder_replaced_between_two_files_is_read_again(saved, folder, monkeypatch):
+    other, read = [trtsplit.compile(Fn(torch.sin), X, min_block_size=1)], _manifest.Snapshot.read
+    wanted = other[0].plan
+
+    def read_then_replace(snapshot, name):
+        data = read(snapshot, name)
+        if other:
+            other.pop().save(folder)
+        return data
+
+    monkeypatch.setattr(_manifest.Snapshot, "read", read_then_replace)
+    assert trtsplit.load(folder).plan == wanted
+
+
+def test_the_weights_file_is_safetensors_and_holds_any_tensor(tmp_path):
+    tensors = {"a": rnd(3, 5).t(), "b": torch.empty(0, 4), "c": torch.tensor(True), "d": rnd(7).bfloat16()}
+    write_weights(tensors, tmp_path / "w")
+    theirs = safetensors.torch.load_file(tmp_path / "w")
+    ours = WeightsFile(memoryview(bytearray((tmp_path / "w").read_bytes())))
+    for key, tensor in tensors.items():
+        assert_same(ours.tensor(key, tensor.dtype, tensor.shape), tensor)
+        assert theirs[key].numel() == tensor.nbytes
+    assert_same(theirs["a"].view(torch.float32).view(5, 3), tensors["a"])
+
+
+@needs_no_gpu
+def test_large_files_are_mapped_and_outlive_their_folder(tmp_path):
+    model, x = torch.nn.Linear(1024, 1024).eval(), (rnd(2, 1024),)
+    compiled = trtsplit.compile(model, x, min_block_size=1)
+    compiled.save(tmp_path / "a")
+    loaded = trtsplit.load(tmp_path / "a")
+    mapped = {Path(region.path).name for region in psutil.Process().memory_maps()}
+    assert {"weights.safetensors", "_run_on_acc_0.engine"} <= mapped
+    loaded.save(tmp_path / "a")
+    shutil.rmtree(tmp_path / "a")
+    assert_matches(loaded, model, x)
+    assert type(loaded.engines["_run_on_acc_0"]) is bytes and loaded.engines == compiled.engines

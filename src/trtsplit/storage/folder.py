@@ -7,19 +7,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from trtsplit.common import torch_private as private
-from trtsplit.converters.engines.engine import Engine
+from trtsplit.common.files import pieces
+from trtsplit.converters.engines.engine import engine_from, facts_of
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import FolderError, summary
-from trtsplit.partitioners.analysis.values import raw_bytes
 from trtsplit.partitioners.plan import Plan
 from trtsplit.runtime.parts import Parts
 from trtsplit.runtime.signature import Input, Signature, Size
 from trtsplit.storage import graph_json as codec
 from trtsplit.storage import manifest as files
+from trtsplit.storage.weights_file import WeightsFile, write_weights
 
 
 def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> None:
@@ -56,17 +56,16 @@ def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> 
         "inputs": [codec.encode(list(entry)) for entry in signature.inputs],
         "origins": parts.origins,
         "ranks": parts.ranks,
-        "output_allocators": [
-            name for name, engine in parts.engines.items() if engine.requires_output_allocator
-        ],
+        "engines": {name: facts_of(engine) for name, engine in parts.engines.items()},
         "runtime_flags": list(parts.runtime_flags),
     }
     with files.replacing(Path(folder)) as temporary:
         for name, engine in parts.engines.items():
-            (temporary / f"{name}.engine").write_bytes(engine.data)
+            with open(temporary / f"{name}.engine", "wb") as file:
+                file.writelines(pieces(engine.data))
         (temporary / files.PLAN).write_text(parts.plan.to_json())
         (temporary / files.GRAPH).write_text(json.dumps(description))
-        _write_weights({key: t for key, _, t in tensors.values()}, temporary / files.WEIGHTS)
+        write_weights({key: t for key, _, t in tensors.values()}, temporary / files.WEIGHTS)
         files.write_manifest(
             temporary,
             libraries=tuple(files.Library(*item) for item in parts.versions.items()),
@@ -76,42 +75,46 @@ def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> 
         )
 
 
-def _write_weights(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    """As plain bytes, which suits every dtype. safetensors refuses tensors that share memory."""
-    data, seen = {}, set()
-    for key, tensor in tensors.items():
-        raw = raw_bytes(tensor)
-        storage = raw.untyped_storage()
-        data[key] = raw.clone() if storage.data_ptr() in seen or storage.nbytes() != raw.numel() else raw
-        seen.add(storage.data_ptr())
-    try:
-        safetensors.torch.save_file(data, path)
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(path.with_name(files.PLAN).stat().st_mode)  # it is written for its owner alone
-
-
 def load(folder: str | os.PathLike[str]) -> Parts:
     path = Path(folder)
     with files.loading(path):
-        manifest = files.read_manifest(path)
-        plan = Plan.from_json(files.read_file(path, manifest, files.PLAN))
-        device = torch.device("cuda", torch.cuda.current_device()) if host.has_gpu() else None
-        if plan.engines and device is not None:
-            from trtsplit.converters.engines.cache_key import versions
+        return files.read_whole(path, _read)
 
-            check_compatible(manifest, versions(), torch.cuda.get_device_capability(device))
-        engines = {s.name: files.read_file(path, manifest, f"{s.name}.engine") for s in plan.engines}
-        description = files.read_file(path, manifest, files.GRAPH)
-        weights = files.read_file(path, manifest, files.WEIGHTS)
-        try:
-            with torch.inference_mode(False):
-                parts = _assemble(manifest, plan, json.loads(description), weights, engines, device)
-        except FolderError:
-            raise
-        except Exception as error:
-            raise FolderError(f"{files.GRAPH} doesn't describe a valid model ({summary(error)}).") from error
-    return parts
+
+def _read(snapshot: files.Snapshot) -> Parts:
+    manifest = snapshot.manifest
+    # All the files come first, so that there is little time for another save to take them away.
+    data = {file.name: snapshot.read(file.name) for file in manifest.files}
+
+    def file(name: str) -> memoryview:
+        if name not in data:
+            raise FolderError(f"{name} is missing.")
+        return data[name]
+
+    plan = Plan.from_json(bytes(file(files.PLAN)))
+    device = torch.device("cuda", torch.cuda.current_device()) if host.has_gpu() else None
+    if plan.engines and device is not None:
+        from trtsplit.converters.engines.cache_key import versions
+
+        check_compatible(manifest, versions(), torch.cuda.get_device_capability(device))
+    engines = {s.name: file(f"{s.name}.engine").toreadonly() for s in plan.engines}
+    try:
+        description = _migrated(json.loads(bytes(file(files.GRAPH))))
+        with torch.inference_mode(False):
+            return _assemble(manifest, plan, description, WeightsFile(file(files.WEIGHTS)), engines, device)
+    except FolderError:
+        raise
+    except Exception as error:
+        raise FolderError(f"{files.GRAPH} doesn't describe a valid model ({summary(error)}).") from error
+
+
+def _migrated(description: dict[str, Any]) -> dict[str, Any]:
+    """The graph file of a version 1 folder, as version 2 has it."""
+    if "output_allocators" in description:
+        description["engines"] = {
+            name: {"requires_output_allocator": True} for name in description["output_allocators"]
+        }
+    return description
 
 
 def check_compatible(
@@ -141,15 +144,13 @@ def _assemble(
     manifest: files.Manifest,
     plan: Plan,
     data: Any,
-    weights: bytes,
-    engines: dict[str, bytes],
+    weights: WeightsFile,
+    engines: dict[str, memoryview],
     device: torch.device | None,
 ) -> Parts:
-    raw = safetensors.torch.load(weights)
     tensors = {}
     for key, entry in data["tensors"].items():
-        tensor = torch.empty(entry["shape"], dtype=codec.decode(entry["dtype"]))
-        raw_bytes(tensor).copy_(raw.pop(key).view(tensor.nbytes))
+        tensor = weights.tensor(key, codec.decode(entry["dtype"]), entry["shape"])
         tensors[key] = tensor.to(device)
     split = codec.decode_graph(data["graph"], device, tensors)
     inputs = []
@@ -169,7 +170,9 @@ def _assemble(
     return Parts(
         plan=plan,
         split=split,
-        engines={name: Engine(engine, name in data["output_allocators"]) for name, engine in engines.items()},
+        engines={
+            name: engine_from(engine, data["engines"].get(name, {})) for name, engine in engines.items()
+        },
         signature=signature,
         device=device,
         weights={

@@ -5,26 +5,32 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from trtsplit.common import records
-from trtsplit.common.files import TEMPORARY_SUFFIX, temporary_beside
+from trtsplit.common.files import TEMPORARY_SUFFIX, mapped, temporary_beside
 from trtsplit.errors import FolderError, PlanError
 from trtsplit.partitioners.plan import Plan
 
 FORMAT = "trtsplit-folder"
-VERSION = 1
+VERSION = 2
 MANIFEST, PLAN, GRAPH, WEIGHTS = "manifest.json", "plan.json", "graph.json", "weights.safetensors"
 MAX_MANIFEST_BYTES = 64 << 20
 _OUR_FILES = re.compile(r"manifest\.json|plan\.json|graph\.json|weights\.safetensors|_run_on_acc_\d+\.engine")
 _ABANDONED_AFTER = 24 * 3600  # seconds until a temporary folder counts as a killed save's
+_MOST_READS = 100
+
+T = TypeVar("T")
 
 
 class File(NamedTuple):
@@ -66,37 +72,74 @@ def write_manifest(folder: Path, **fields: Any) -> None:
     (folder / MANIFEST).write_text(json.dumps(data, indent=1) + "\n")
 
 
+class Snapshot:
+    """One folder's files, as they were at one moment, even if another save takes its place meanwhile."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        if not folder.is_dir():
+            raise FolderError("it is not a folder." if folder.exists() else "it doesn't exist.")
+        self._folder, self._handle = folder, None
+        if os.open in os.supports_dir_fd:
+            self._handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, self._handle)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        with self._open(MANIFEST, f"it has no {MANIFEST}, so trtsplit didn't save it.") as file:
+            if os.fstat(file.fileno()).st_size > MAX_MANIFEST_BYTES:
+                raise FolderError(f"{MANIFEST} is over the limit of {MAX_MANIFEST_BYTES:,} bytes.")
+            try:
+                manifest: Manifest = records.load(Manifest, records.parse(file.read(), FORMAT, VERSION))
+            except records.SchemaError as error:
+                raise FolderError(f"{MANIFEST}: {error}") from None
+        if manifest.sha256 != manifest.checksum() or not all(
+            _OUR_FILES.fullmatch(f.name) for f in manifest.files
+        ):
+            raise FolderError(f"{MANIFEST} was altered: it doesn't match its checksum.")
+        return manifest
+
+    def read(self, name: str) -> memoryview:
+        """A file that matches the manifest, mapped if it is large."""
+        expected = next((file for file in self.manifest.files if file.name == name), None)
+        if expected is None:
+            raise FolderError(f"{name} is missing.")
+        with self._open(name, f"{name} is missing.") as file:
+            if (size := os.fstat(file.fileno()).st_size) != expected.size:
+                raise FolderError(
+                    f"{name} is truncated or altered: it has {size:,} bytes, not {expected.size:,}."
+                )
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
+                raise FolderError(f"{name} was altered: it doesn't match its checksum.")
+            return mapped(file)
+
+    def _open(self, name: str, if_missing: str) -> io.BufferedReader:
+        path = self._folder / name if self._handle is None else name
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISREG(os.stat(path, dir_fd=self._handle).st_mode):
+                return open(
+                    os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0), dir_fd=self._handle), "rb"
+                )
+        raise FolderError(if_missing)
+
+    def was_replaced(self) -> bool:
+        return self._handle is not None and not os.path.samestat(os.fstat(self._handle), self._folder.stat())
+
+
+def read_whole(folder: Path, read: Callable[[Snapshot], T]) -> T:
+    """``read`` of ``folder``. It starts again if a save replaces the folder and deletes the old files first."""
+    for _ in range(_MOST_READS):
+        with contextlib.ExitStack() as stack:
+            snapshot = Snapshot(folder, stack)
+            try:
+                return read(snapshot)
+            except FolderError:
+                if not snapshot.was_replaced():
+                    raise
+    raise FolderError(f"it was replaced {_MOST_READS} times while it was being read.")
+
+
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    if not folder.is_dir():
-        raise FolderError("it is not a folder." if folder.exists() else "it doesn't exist.")
-    if not path.is_file():
-        raise FolderError(f"it has no {MANIFEST}, so trtsplit didn't save it.")
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise FolderError(f"{MANIFEST} is over the limit of {MAX_MANIFEST_BYTES:,} bytes.")
-    try:
-        manifest: Manifest = records.load(Manifest, records.parse(path.read_bytes(), FORMAT, VERSION))
-    except records.SchemaError as error:
-        raise FolderError(f"{MANIFEST}: {error}") from None
-    if manifest.sha256 != manifest.checksum() or not all(
-        _OUR_FILES.fullmatch(f.name) for f in manifest.files
-    ):
-        raise FolderError(f"{MANIFEST} was altered: it doesn't match its checksum.")
-    return manifest
-
-
-def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
-    """The bytes that were checked are the bytes returned, even if the folder changes meanwhile."""
-    expected = next((file for file in manifest.files if file.name == name), None)
-    path = folder / name
-    if expected is None or not path.is_file():
-        raise FolderError(f"{name} is missing.")
-    if (size := path.stat().st_size) != expected.size:
-        raise FolderError(f"{name} is truncated or altered: it has {size:,} bytes, not {expected.size:,}.")
-    data = path.read_bytes()
-    if hashlib.sha256(data).hexdigest() != expected.sha256:
-        raise FolderError(f"{name} was altered: it doesn't match its checksum.")
-    return data
+    return read_whole(folder, lambda snapshot: snapshot.manifest)
 
 
 @contextlib.contextmanager
@@ -114,7 +157,7 @@ def read_plan(folder: str | os.PathLike[str]) -> Plan:
     """A saved folder's Plan. Needs neither torch nor TensorRT."""
     path = Path(folder)
     with loading(path):
-        return Plan.from_json(read_file(path, read_manifest(path), PLAN))
+        return read_whole(path, lambda snapshot: Plan.from_json(bytes(snapshot.read(PLAN))))
 
 
 def check_destination(folder: Path) -> None:

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import torch
 import trtsplit
 from tests.cases import Fn, Fn2, rnd
 from tests.models import Stack
+from trtsplit.converters.engines import builder
 from trtsplit.converters.engines.cache import EngineCache
 from trtsplit.converters.engines.engine import Engine
+from trtsplit.converters.engines.network import Network
 
 X = (rnd(4, 4),)
 KEY = "a" * 64
@@ -111,3 +114,36 @@ def test_an_unwritable_cache_only_warns(tmp_path, warnings_logged):
     (tmp_path / "file").touch()
     assert built(tmp_path / "file" / "cache", Fn(torch.sin)) == 1
     assert "engine cache" in warnings_logged()[0]
+
+
+def test_a_model_past_the_limit_warns_hits_in_part_and_pushes_out_no_other(tmp_path, warnings_logged):
+    small, large, settings = Fn(torch.sin), Stack(), {"torch_executed_ops": ["gelu"]}
+    sizes = list(map(len, trtsplit.compile(large, X, min_block_size=1, **settings).engines.values()))
+    limit = {"engine_cache_size": sum(sizes) - 1}
+    assert built(tmp_path, small, **limit) == 1
+    first, second, third = (built(tmp_path, large, **settings, **limit) for _ in range(3))
+    assert first == 4 and 0 < second == third < 4
+    assert "Raise engine_cache_size" in warnings_logged()[0]
+    assert built(tmp_path, small, **limit) == 0
+
+
+def test_an_interrupt_says_at_once_that_it_waits(monkeypatch, warnings_logged):
+    building, heard, build = threading.Event(), [], Network.build
+
+    def slow_build(network):
+        building.set()
+        for _ in range(500):
+            if heard.extend(warnings_logged()) or heard:
+                break
+            time.sleep(0.01)
+        return build(network)
+
+    def interrupt(*args, **kwargs):
+        building.wait(10)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Network, "build", slow_build)
+    monkeypatch.setattr(builder, "wait", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trtsplit.compile(Fn(torch.sin), X, min_block_size=1)
+    assert "Waiting for 1 running build" in heard[0]
