@@ -14,14 +14,16 @@ from torch.export import ExportedProgram
 
 from trtsplit.common import process
 from trtsplit.common import torch_private as private
-from trtsplit.converters.lowering import shielding
+from trtsplit.converters.lowering import folding, shielding
 from trtsplit.converters.lowering.decompositions import corrected
 from trtsplit.converters.lowering.shielding import is_complex
 from trtsplit.converters.torch_trt import internals
+from trtsplit.converters.torch_trt import lowering as stock
 from trtsplit.errors import BuildError, ModelError, summary
 from trtsplit.partitioners.analysis import selectors
 from trtsplit.partitioners.analysis.op_traits import TraitsCache, traits_of
 from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.plan import EDITION
 from trtsplit.partitioners.plan_records import Recovered
 
 log = logging.getLogger("trtsplit")
@@ -33,6 +35,11 @@ class Lowered:
     skipped: list[Recovered]
     #: The forced ops that would have been decomposed.
     preserved: tuple[str, ...]
+    #: Computes, with ``folding.run``, every tensor of ``gm`` that isn't one of the program's weights.
+    #: None if there is no such recipe, or if other weights might have been lowered to another graph.
+    recipe: fx.GraphModule | None = None
+    #: Why there is no recipe.
+    unrepeatable: str = ""
 
 
 def decomposition_table(settings: Any, options: Options) -> tuple[dict[Any, Any], tuple[str, ...]]:
@@ -54,7 +61,13 @@ def _preservable(*names: str) -> set[Any]:
     return {op for op in selectors.overloads_of(names) if not traits_of(op).aliases}
 
 
-def lower(program: ExportedProgram, settings: Any, options: Options, skip: Collection[str] = ()) -> Lowered:
+def lower(
+    program: ExportedProgram,
+    settings: Any,
+    options: Options,
+    skip: Collection[str] = (),
+    edition: int = EDITION,
+) -> Lowered:
     """Leaves ``program`` as it is. A pass that throws is left out, and the rest start again without it."""
     skipped: list[Recovered] = []
 
@@ -88,7 +101,17 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
     ]
     if not _suits_complex_pass(source):
         passes = [p for p in passes if p is not internals.COMPLEX_PASS]
+    recipes: list[fx.GraphModule] = []
+
+    def constant_fold(gm: fx.GraphModule, settings: Any) -> fx.GraphModule:
+        recipes.append(folding.fold(gm))
+        return gm
+
+    doubt = _reads_weights(passes, settings) if edition > 1 else "the Plan is of the first edition"
+    if edition > 1:
+        passes = [constant_fold if p is stock.FOLD_PASS else p for p in passes]
     while True:
+        recipes.clear()
         gm = private.copy_module(source, _QuietGraph())
         private.use_flat_calls(gm.graph)  # so that a pass which traces it again keeps the outputs flat
         try:
@@ -104,9 +127,27 @@ def lower(program: ExportedProgram, settings: Any, options: Options, skip: Colle
             if failure.__cause__ is not None:
                 note(_name(failure.culprit), failure.__cause__)
             passes = [p for p in passes if p is not failure.culprit]
-    shielding.fresh_outputs(gm, {str(node.target) for node in source.graph.find_nodes(op="get_attr")})
+    shielding.fresh_outputs(
+        gm, {str(node.target) for node in source.graph.find_nodes(op="get_attr")}, edition > 1
+    )
     private.copy_calling_convention(source.graph, gm.graph)
-    return Lowered(private.copy_module(gm), skipped, preserved)
+    if skipped or len(recipes) > 1:
+        doubt = "a lowering pass failed" if skipped else "constants were folded twice"
+    own = {name: t for name, t in {**program.constants, **program.state_dict}.items() if torch.is_tensor(t)}
+    recipe = doubt or folding.completed(recipes[0] if recipes else None, gm, own)
+    if isinstance(recipe, str):
+        return Lowered(private.copy_module(gm), skipped, preserved, None, recipe)
+    return Lowered(private.copy_module(gm), skipped, preserved, recipe)
+
+
+def _reads_weights(passes: list[Any], settings: Any) -> str:
+    """What, if anything, might shape the graph by the values of the weights."""
+    for step in (*stock.pre_lowering_passes(), *passes, *stock.fold_exclusion_rules()):
+        if step is internals.COMPLEX_PASS or not stock.is_stock(step):
+            return f"the lowering pass {_name(step)} may read weights"
+    if settings.attn_bias_is_causal:
+        return "attn_bias_is_causal looks at the values of a mask"
+    return "autocast is calibrated on the weights" if settings.enable_autocast else ""
 
 
 class _QuietGraph(fx.Graph):

@@ -81,6 +81,11 @@ class _Shield:
         return self.op(*args[self.pinned :], **kwargs)
 
 
+def unshielded(target: Any) -> Any:
+    """The op that a forced node's ``target`` stands for; any other target as it is."""
+    return target.op if isinstance(target, _Shield) and not target.pinned else target
+
+
 def shielded(
     gm: fx.GraphModule,
     lower: Callable[[fx.GraphModule], fx.GraphModule],
@@ -157,12 +162,27 @@ def anchor_draws(gm: fx.GraphModule) -> None:
             check.meta.update(node.meta, val=None)
 
 
-def fresh_outputs(gm: fx.GraphModule, weights: Collection[str]) -> None:
-    """Copy each output that folding made a constant, so that a caller may write to it."""
+def fresh_outputs(gm: fx.GraphModule, weights: Collection[str], views: bool = True) -> None:
+    """Copy each output that folding made a constant, so that a caller may write to it.
+
+    With ``views``, also each output that is a view of such a constant.
+    """
     output = gm.graph.output_node()
     for node in output.all_input_nodes:
-        if node.op == "get_attr" and node.target not in weights:
+        base = _viewed(node) if views else node
+        if base.op == "get_attr" and base.target not in weights:
             with gm.graph.inserting_before(output):
                 copy = gm.graph.call_function(torch.ops.aten.clone.default, (node,))
             copy.meta.update(node.meta)
             output.replace_input_with(node, copy)
+
+
+def _viewed(node: fx.Node) -> fx.Node:
+    """The node whose memory ``node``'s tensor is in."""
+    base = node
+    while base.op == "call_function" and base.args and isinstance(base.args[0], fx.Node):
+        traits = traits_of(base.target)
+        if not (traits.view and traits.aliases):
+            break
+        base = base.args[0]
+    return base if isinstance(node.meta.get("val"), torch.Tensor) else node

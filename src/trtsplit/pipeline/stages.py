@@ -125,7 +125,11 @@ def lower(source: Source, request: Request) -> Lowered:
     skip = [entry.subject for entry in recovered if entry.stage == "lowering"]
     with paused_gc():
         lowered = lowering.lower(
-            on_device(source.program, source.device), request.build.trt, request.options, skip
+            on_device(source.program, source.device),
+            request.build.trt,
+            request.options,
+            skip,
+            request.build.edition,
         )
     if lowered.skipped and request.strict:
         first = lowered.skipped[0]
