@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from trtsplit.common.process import paused_gc
+from trtsplit.common.process import owe_collection, paused_gc
 from trtsplit.errors import FullCompilationError, PlanError, SettingsError, summary
 from trtsplit.partitioners.analysis.flops import count_flops
 from trtsplit.partitioners.analysis.reading import Reading
@@ -61,11 +61,12 @@ class Split:
 
 def split_graph(reading: Reading, options: Options, inline: bool) -> Split:
     """Place and stitch. ``inline`` picks the layout, whichever partitioner ends up placing."""
+    owe_collection(sum(reading.table.nbytes[row] for row in reading.attributes))
     if options.max_engines is not None:
         reading.table.flops = count_flops(reading)
     if options.use_fast_partitioner:
         try:
-            splitter = FastSplitter(reading, options)
+            splitter = FastSplitter.of(reading, options)
             module = splitter()
             return Split(reading, options, splitter.placement, splitter.boundaries, module)
         except (FullCompilationError, SettingsError):
@@ -84,6 +85,7 @@ def split_graph(reading: Reading, options: Options, inline: bool) -> Split:
 def apply_plan(reading: Reading, plan: Plan, inline: bool) -> Split:
     """Split by a stored Plan, which must have been made for this graph."""
     table = reading.table
+    owe_collection(sum(table.nbytes[row] for row in reading.attributes))
     if graph_digest(reading) != plan.graph_digest or table.names != [node.name for node in plan.nodes]:
         raise PlanError(f"The Plan was made for a different graph: {_difference(reading, plan)}. Plan again.")
     blocks = blocks_of(plan)

@@ -1,18 +1,21 @@
 """Importing Torch-TensorRT, and using it on a host that has no GPU.
 
 Torch-TensorRT asks the device questions at import and while lowering, though TensorRT-RTX builds
-without one. On a host without CUDA, and only inside ``session``, four stand-ins answer them.
+without one. On a host without CUDA, four stand-ins answer them while trtsplit is at work.
+Other code that asks meanwhile gets torch's own answers.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import logging
 import platform
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,7 +30,7 @@ _ANSWERS = {
     "mem_get_info": lambda device=None: (1 << 40, 1 << 40),
 }
 
-_sessions = 0
+_owner: int | None = None  # the thread that is in a session
 
 
 def has_gpu() -> bool:
@@ -48,21 +51,22 @@ def is_installed() -> bool:
 @contextlib.contextmanager
 def session() -> Iterator[Any]:
     """Gives the module ``torch_tensorrt``, usable on this host. Threads take turns; sessions may nest."""
-    global _sessions
-    with exclusive(), contextlib.ExitStack() as stack:
-        if not _sessions:
-            _open(stack)
-        _sessions += 1
-        try:
+    global _owner
+    with exclusive():
+        if _owner is not None:
             yield sys.modules["torch_tensorrt"]
+            return
+        _owner = threading.get_ident()
+        try:
+            with contextlib.ExitStack() as stack:
+                _open(stack)
+                yield sys.modules["torch_tensorrt"]
         finally:
-            _sessions -= 1
+            _owner = None
 
 
 def tensorrt_module() -> Any:
     """The module ``torch_tensorrt``. Without a GPU, most of it works only inside ``session``."""
-    if _sessions:  # perhaps another thread's, which may be waiting for this one
-        return sys.modules["torch_tensorrt"]
     with session() as module:
         return module
 
@@ -71,9 +75,24 @@ def tensorrt_module() -> Any:
 def stand_ins() -> Iterator[None]:
     """The answers alone, for as long as Torch-TensorRT's own entry points may run. Threads don't wait."""
     with contextlib.ExitStack() as stack:
-        with exclusive():
+        with session():
             _open(stack)
         yield
+
+
+def _standing_in(real: Callable[..., Any], answer: Callable[..., Any]) -> Callable[..., Any]:
+    """``answer`` for Torch-TensorRT and for the thread in a session, ``real`` for all other callers."""
+
+    real = getattr(real, "real", real)
+
+    @functools.wraps(real)
+    def query(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        ours = _owner == threading.get_ident() or caller.partition(".")[0] == "torch_tensorrt"
+        return (answer if ours else real)(*args, **kwargs)
+
+    vars(query)["real"] = real
+    return query
 
 
 def _open(stack: contextlib.ExitStack) -> None:
@@ -81,7 +100,7 @@ def _open(stack: contextlib.ExitStack) -> None:
         _import()
         return
     for name, answer in _ANSWERS.items():
-        stack.enter_context(replaced(torch.cuda, name, answer))
+        stack.enter_context(replaced(torch.cuda, name, _standing_in(getattr(torch.cuda, name), answer)))
     device = _import().Device
     convert = device.to
 

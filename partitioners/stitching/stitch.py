@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +19,22 @@ from trtsplit.partitioners.plan import segment_name
 from trtsplit.partitioners.stitching.boundaries import Boundary
 
 
-def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], inline: bool) -> fx.GraphModule:
-    """The split module. With ``inline``, only engines are children and other nodes stay in its graph."""
+def stitch(
+    reading: Reading,
+    blocks: list[Block],
+    boundaries: list[Boundary],
+    inline: bool,
+    names: Sequence[str] = (),
+    as_tuples: bool = False,
+) -> fx.GraphModule:
+    """The split module. With ``inline``, only engines are children and other nodes stay in its graph.
+
+    ``names`` replace the segments' usual ones. With ``as_tuples`` even one output comes in a tuple.
+    """
     gm, nodes, roles = reading.gm, reading.nodes, reading.table.roles
     densify = needing_dense_input(reading, blocks)
     top = _Scope(reading, densify, hide_graphs=inline)
-    names = [segment_name(position, block.engine) for position, block in enumerate(blocks)]
+    names = names or [segment_name(position, block.engine) for position, block in enumerate(blocks)]
     top.reserved = set(names)
     for row, role in enumerate(roles):
         if role == INPUT and nodes[row].op == "placeholder":
@@ -36,13 +46,13 @@ def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], in
                 top.copy(row)
             continue
         top.provide(boundary.inputs)
-        top.attributes[name] = segment_module(reading, block, boundary, densify)
+        top.attributes[name] = segment_module(reading, block, boundary, densify, as_tuples)
         call = top.writer.add(
             name, "call_module", name, tuple(top.env[nodes[row]] for row in boundary.inputs), {}
         )
         for index, row in enumerate(boundary.outputs):
             item = call
-            if len(boundary.outputs) > 1:
+            if len(boundary.outputs) > 1 or as_tuples:
                 item = top.writer.add(top.name(row), "call_function", operator.getitem, (call, index), {})
             if item is not call or not block.engine:  # Torch-TensorRT fills in an engine call's value
                 top.describe(item, row)
@@ -60,7 +70,7 @@ def stitch(reading: Reading, blocks: list[Block], boundaries: list[Boundary], in
 
 
 def segment_module(
-    reading: Reading, block: Block, boundary: Boundary, densify: Collection[int] = ()
+    reading: Reading, block: Block, boundary: Boundary, densify: Collection[int] = (), as_tuple: bool = False
 ) -> fx.GraphModule:
     scope, nodes = _Scope(reading, densify), reading.nodes
     env, add = scope.env, scope.writer.add
@@ -81,7 +91,7 @@ def segment_module(
         scope.writer.unused_name("output"),
         "output",
         "output",
-        (results[0] if len(results) == 1 else results,),
+        (results[0] if len(results) == 1 and not as_tuple else results,),
         {},
     )
     return private.new_module(scope.writer.graph, scope.attributes)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from trtsplit.converters.healing.healer import register_rewrite
     from trtsplit.model import CompiledModel, load
     from trtsplit.partitioners.plan import Plan
+    from trtsplit.partitioners.splitter import FastSplitter
     from trtsplit.pipeline.compile import compile
     from trtsplit.pipeline.dropin import disable, enable, enabled, fast_partition, global_partition
     from trtsplit.pipeline.partition import partition
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BuildError",
     "CompiledModel",
+    "FastSplitter",
     "FolderError",
     "FullCompilationError",
     "MissingExtraError",
@@ -61,6 +63,8 @@ def __getattr__(name: str) -> Any:
         return home
     if name == "Plan":
         import trtsplit.partitioners.plan as home
+    elif name == "FastSplitter":
+        import trtsplit.partitioners.splitter as home
     elif name in ("CompiledModel", "load"):
         import trtsplit.model as home
     elif name == "compile":

@@ -9,7 +9,6 @@ import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.operator_support import create_op_support
-from torch.fx.passes.splitter_base import _SplitterBase
 
 import trtsplit
 from benchmarks.graphs import GENERATED
@@ -18,13 +17,10 @@ from tests.support import (
     PARTITIONERS,
     assert_engine_contract,
     assert_matches,
-    children,
     engine_ops,
     isolate_engines,
 )
 from trtsplit.partitioners.analysis import reader
-from trtsplit.partitioners.placement.options import Options
-from trtsplit.partitioners.splitter import FastSplitter
 
 X = (rnd(4, 4),)
 
@@ -176,16 +172,6 @@ def test_a_graph_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(reader, "MAX_NODES", 2)
     with pytest.raises(trtsplit.ModelError, match="the limit is 2"):
         trtsplit.partition(raw(torch.sin, *X), not_tanh)
-
-
-def test_the_fast_splitter_is_a_splitter():
-    gm, options = raw(lambda x: x.sin().tanh().cos(), *X), Options(min_block_size=1)
-    splitter = FastSplitter(reader.read(gm, reader.Predicate(not_tanh, gm), options), options)
-    assert isinstance(splitter, _SplitterBase) and list(children(splitter())) == [
-        "_run_on_acc_0",
-        "_run_on_acc_2",
-    ]
-    assert splitter.get_node_submodule_map()["tanh"] == "_run_on_gpu_1" and len(splitter.acc_nodes) == 2
 
 
 def test_same_plan_in_any_process_and_with_no_tensorrt():

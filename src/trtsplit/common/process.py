@@ -24,6 +24,13 @@ _replacements: dict[tuple[int, str], list[list[Any]]] = {}
 _pauses = 0
 _collecting = False
 
+# Graphs are cycles, so only a full collection frees them and the weights that they hold. Python
+# starts one by the number of objects, whatever their size; we also start one by size.
+_COLLECT_AFTER = 32 << 20  # bytes
+_MANY_OBJECTS, _OBJECT_BYTES = 20_000, 100
+_owed = 0  # bytes that may have become garbage since...
+_owed_since = 0  # ...the full collection of this number
+
 
 @contextlib.contextmanager
 def exclusive() -> Iterator[None]:
@@ -70,7 +77,26 @@ def paused_gc() -> Iterator[None]:
         with _books:
             _pauses -= 1
             if not _pauses and _collecting:
+                if (made := gc.get_count()[0]) > _MANY_OBJECTS and not gc.get_freeze_count():
+                    gc.freeze()  # files them as long-lived, which the collector would scan twice to find out
+                    gc.unfreeze()
+                    owe_collection(made * _OBJECT_BYTES)
                 gc.enable()
+
+
+def owe_collection(nbytes: int) -> None:
+    """Note that graphs which hold ``nbytes`` have been made, and may be dropped."""
+    global _owed, _owed_since
+    with _books:
+        collections = gc.get_stats()[-1]["collections"]
+        _owed, _owed_since = nbytes + (_owed if collections == _owed_since else 0), collections
+
+
+def collect_if_owed() -> None:
+    """Free the models that were dropped, before making another."""
+    owe_collection(0)
+    if _owed >= _COLLECT_AFTER and gc.isenabled():
+        gc.collect()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
+from trtsplit.common import process
 from trtsplit.converters.torch_trt import host
 from trtsplit.model import CompiledModel
 from trtsplit.pipeline.peers import Peers
@@ -26,6 +27,7 @@ def compile(
     ``args``, ``kwargs`` and ``dynamic_shapes`` are as for ``torch.export.export``; an ExportedProgram
     needs none of them. ``model`` isn't changed. The settings are listed in docs/settings.md.
     """
+    process.collect_if_owed()
     peers = Peers(model)
     with peers.sharing_errors(), host.session():
         # Imported here, since importing them imports Torch-TensorRT, which needs the session.

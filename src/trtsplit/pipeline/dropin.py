@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import math
 from collections.abc import Collection, Iterator
+from numbers import Real
 from typing import Any
 
 from torch import fx
 
+from trtsplit.common.process import collect_if_owed
 from trtsplit.converters.torch_trt import host
+from trtsplit.errors import SettingsError
+from trtsplit.partitioners.analysis import selectors
 from trtsplit.partitioners.placement.options import check_flag, unknown_setting
 from trtsplit.pipeline.partition import check_graph
 from trtsplit.pipeline.settings import take_options
+
+log = logging.getLogger("trtsplit")
 
 
 def fast_partition(
@@ -77,18 +85,31 @@ def _drop_in(
 ) -> tuple[fx.GraphModule, Any]:
     check_graph(gm)
     check_controls(controls)
-    controls.update(
-        use_fast_partitioner=fast,
-        min_block_size=block_size,
-        torch_executed_ops=ops,
-        require_full_compilation=full,
-        torch_executed_modules=modules,
-    )
+    collect_if_owed()
     with host.session():  # first, since Torch-TensorRT defines ops that the user may have named
         from trtsplit.pipeline import contract
 
+        # Stock checks none of these arguments, so they are taken here in any form that works there.
+        controls.update(
+            use_fast_partitioner=fast,
+            min_block_size=max(math.ceil(block_size), 0) if isinstance(block_size, Real) else block_size,
+            torch_executed_ops=[
+                op for op in selectors.as_list("torch_executed_ops", ops) if _is_op(op, gm.graph)
+            ],
+            require_full_compilation=bool(full),
+            torch_executed_modules=modules,
+        )
         options = take_options(controls, gm.graph)
         return contract.partition(gm, options, controls.get("heal", False), controls.get("recover", False))
+
+
+def _is_op(op: Any, graph: fx.Graph) -> bool:
+    try:
+        selectors.op_names([op], graph)
+    except SettingsError as error:
+        log.warning("%s It is ignored.", error)
+        return False
+    return True
 
 
 _patches = contextlib.ExitStack()

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from trtsplit.common.process import paused_gc
+from trtsplit.common.process import collect_if_owed, paused_gc
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import ModelError, SettingsError
 from trtsplit.partitioners.analysis.reader import Predicate, read
@@ -28,6 +28,7 @@ def partition(
     with which TensorRT needn't be installed. Writes, draws and side effects stay in PyTorch either way.
     """
     check_graph(gm)
+    collect_if_owed()
     plan, options = take_plan(settings, gm.graph)
     heal = settings.pop("heal", False)
     check_flag("heal", heal)
