@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
-from trtsplit.common.process import paused_gc
+from trtsplit.common.process import exclusive, paused_gc
 from trtsplit.errors import ModelError, SettingsError, summary
 
 
@@ -29,7 +29,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
     try:
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-        with paused_gc():
+        with exclusive(), paused_gc():
             return torch.export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
     except Exception as error:
         hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
