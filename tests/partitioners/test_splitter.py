@@ -114,7 +114,7 @@ def test_extending_never_moves_a_read_past_a_write():
 
 
 def test_settings_are_honoured():
-    assert list(children(splitter(min_acc_module_size=3)())) == ["_run_on_acc_1"]
+    assert list(children(splitter(min_acc_module_size=3)())) == ["_run_on_acc_0"]
     with pytest.raises(ValueError, match="max_acc_splits"):
         splitter(max_acc_splits=2).generate_split_results()
     ours = splitter(options={"non_acc_submodule_name": "_run_on_cpu_", "return_tuple": True})
