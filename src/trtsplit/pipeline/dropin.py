@@ -11,10 +11,11 @@ from typing import Any
 
 from torch import fx
 
+from trtsplit.common import torch_private as private
 from trtsplit.common.process import collect_if_owed
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import SettingsError
-from trtsplit.partitioners.analysis import selectors
+from trtsplit.partitioners.analysis import selectors, values
 from trtsplit.partitioners.placement.options import check_flag, unknown_setting
 from trtsplit.pipeline.partition import check_graph
 from trtsplit.pipeline.settings import take_options
@@ -100,7 +101,16 @@ def _drop_in(
             torch_executed_modules=modules,
         )
         options = take_options(controls, gm.graph)
-        return contract.partition(gm, options, controls.get("heal", False), controls.get("recover", False))
+        heal, recover = (controls.get(name, False) and _has_shapes(gm) for name in ("heal", "recover"))
+        return contract.partition(gm, options, heal, recover)
+
+
+def _has_shapes(gm: fx.GraphModule) -> bool:
+    """Whether each node's shape is known or can be inferred. Without, converters can't be tried."""
+    inputs = list(map(values.value_of, gm.graph.find_nodes(op="placeholder")))
+    if private.fake_mode_of(inputs) is not None:
+        return not any(value is values.MISSING for value in inputs)
+    return all(values.value_of(node) is not values.MISSING for node in gm.graph.nodes if node.op != "output")
 
 
 def _is_op(op: Any, graph: fx.Graph) -> bool:
