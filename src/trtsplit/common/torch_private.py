@@ -271,10 +271,12 @@ def copy_module(gm: fx.GraphModule, graph: fx.Graph | None = None) -> fx.GraphMo
     return module
 
 
-def copy_program(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """A copy whose graph and tables may be changed. It shares the weights."""
+def copy_program(
+    program: torch.export.ExportedProgram, graph: fx.Graph | None = None
+) -> torch.export.ExportedProgram:
+    """A copy, written into the empty ``graph``, whose graph and tables may be changed. It shares the weights."""
     twin = copy.copy(program)
-    twin._graph_module = copy_module(program.graph_module)
+    twin._graph_module = copy_module(program.graph_module, graph)
     owners: list[Any] = [twin._graph_module]
     for owner in owners:  # the graphs of higher-order ops too
         for name, child in list(owner._modules.items()):
