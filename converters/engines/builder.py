@@ -11,7 +11,7 @@ from torch import fx
 from tqdm import tqdm
 
 from trtsplit.common.files import spooled
-from trtsplit.converters.engines.bisection import likeness, smallest_refusal
+from trtsplit.converters.engines.bisection import explain_refusals
 from trtsplit.converters.engines.cache import EngineCache
 from trtsplit.converters.engines.cache_key import Keys
 from trtsplit.converters.engines.engine import Engine, Fault
@@ -109,7 +109,7 @@ class Builder:
             bar.close()
             if self.cache:
                 self.cache.trim([self._by_key[key] for key in set(keys.values()) & self._by_key.keys()])
-        faults += self._explain(segments, refused)
+        faults += explain_refusals(segments, refused, self.settings)
         if not faults:
             self.engines = {name: self._by_key[keys[name]] for name in segments}
             self._by_key = {key: self._by_key[key] for key in keys.values()}
@@ -125,14 +125,3 @@ class Builder:
         engine = network.build()
         stored = self.cache.put(key, engine) if self.cache else None
         return stored or engine._replace(data=spooled(engine.data))
-
-    def _explain(self, segments: Mapping[str, fx.GraphModule], refused: Mapping[str, str]) -> list[Fault]:
-        """Bisect each refused segment, unless it holds the like of a node that is already to blame."""
-        faults: list[Fault] = []
-        blamed: set[str] = set()
-        for name, segment in segments.items():
-            if name in refused and blamed.isdisjoint(map(likeness, segment.graph.nodes)):
-                fault = smallest_refusal(segment, self.settings, refused[name])
-                blamed.update(likeness(node) for node in segment.graph.nodes if node.name == fault.node)
-                faults.append(fault)
-        return faults

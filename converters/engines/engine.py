@@ -51,7 +51,7 @@ class EngineBytes(Mapping[str, bytes]):
 
 
 class Fault(NamedTuple):
-    """``stage`` is "converter" or "builder". ``context`` has the nodes that it takes to fail, if more than one."""
+    """``stage`` is a key of ``table.FAILED``. ``context`` has the nodes that it takes to fail, if more than one."""
 
     node: str
     stage: str

@@ -33,7 +33,7 @@ Kind = Literal[
     # The user's settings.
     "forced_op", "forced_module", "predicate", "data_dependent", "min_block_size", "max_engines", "max_engine_bytes",
     # The node follows others.
-    "no_compute",
+    "no_compute", "gave_up",
 ]  # fmt: skip
 #: The kinds that a converter or a rewrite for the op does away with.
 CONVERTIBLE: frozenset[Kind] = frozenset(
@@ -51,6 +51,7 @@ FAILED: dict[str, Kind] = {
     "converter": "converter_failed",
     "values": "values_failed",
     "builder": "builder_failed",
+    "bystander": "gave_up",  # the node didn't fail, but its segment did, round after round
 }
 FORCED: frozenset[Kind] = frozenset(("forced_op", "forced_module"))
 
