@@ -13,6 +13,7 @@ from torch import fx
 
 from trtsplit.common import process
 from trtsplit.common import torch_private as private
+from trtsplit.converters.layers import catalog
 from trtsplit.converters.lowering import shielding
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.errors import BuildError
@@ -53,6 +54,7 @@ def patched(
             stack.enter_context(process.replaced(owner, name, wrapper(getattr(owner, name))))
 
         stack.enter_context(host.stand_ins())
+        stack.enter_context(catalog.in_stock_interpreter())
         wrap(internals.PARTITIONING, "fast_partition", lambda _: adapt(fast))
         wrap(internals.PARTITIONING, "global_partition", lambda _: adapt(global_))
         for module in internals.LOWERING_CALLERS:

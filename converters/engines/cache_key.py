@@ -15,9 +15,9 @@ from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.converters.engines import profiles
+from trtsplit.converters.layers.catalog import code_digest, is_built_in
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
-from trtsplit.converters.verdicts.support import is_built_in
 from trtsplit.partitioners.analysis.values import raw_bytes
 
 
@@ -36,9 +36,9 @@ def versions() -> dict[str, str]:
 
 @cache
 def _builder_identity() -> str:
-    """Library versions, and our own network code, which changes between releases of one number."""
+    """Library versions, and our own network code and converters, which change between releases of one number."""
     code = hashlib.sha256(Path(__file__).with_name("network.py").read_bytes()).hexdigest()
-    return repr((versions(), code, host.platform_name()))
+    return repr((versions(), code, code_digest(), host.platform_name()))
 
 
 class Keys:

@@ -18,6 +18,7 @@ from torch import fx
 from trtsplit.common import torch_private as private
 from trtsplit.converters.engines import profiles
 from trtsplit.converters.engines.engine import Engine, Fault
+from trtsplit.converters.layers import catalog
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt.internals import trt
 from trtsplit.converters.torch_trt.settings import BuildSettings
@@ -109,6 +110,11 @@ class Network(internals.TRTInterpreter):
 
     def validate_conversion(self) -> set[str]:
         return set()  # a missing converter shows as a fault, without a second lookup of every node
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if self.settings.own_converters:
+            return catalog.call_function(self, target, args, kwargs)
+        return super().call_function(target, args, kwargs)
 
     @staticmethod
     def _spec(binding: profiles.Binding) -> Any:

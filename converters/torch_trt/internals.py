@@ -88,6 +88,10 @@ def set_current_node(interpreter: Any, node: fx.Node) -> None:
     interpreter._cur_node, interpreter._cur_node_name = node, node.name
 
 
+def current_node(interpreter: Any) -> fx.Node:
+    return interpreter._cur_node
+
+
 def builder_config(interpreter: Any) -> Any:
     config = interpreter._populate_trt_builder_config()
     interpreter._create_timing_cache(config, interpreter.compilation_settings.timing_cache_path)

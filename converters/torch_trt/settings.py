@@ -42,6 +42,7 @@ class BuildSettings:
     trt: Any  # a CompilationSettings
     targets: tuple[tuple[int, int], ...] = ()  # compute capabilities; empty for the default
     edition: int = EDITION  # that of the stored Plan, if one is being applied
+    own_converters: bool = True  # False when Torch-TensorRT will convert without ours
 
     def fingerprint(self) -> str:
         """Equal for settings that build the same engines."""
@@ -51,7 +52,9 @@ class BuildSettings:
             for name, value in values.items()
             if name not in _NOT_IN_ENGINES
         }
-        return repr((shown, self.targets, self.edition, str(self.trt.device.device_type)))
+        return repr(
+            (shown, self.targets, self.edition, self.own_converters, str(self.trt.device.device_type))
+        )
 
 
 def build_settings(given: Mapping[str, Any], others: Iterable[str] = ()) -> BuildSettings:

@@ -1,4 +1,4 @@
-"""Support verdicts, from Torch-TensorRT's converter registry and from what TensorRT can hold."""
+"""Support verdicts, from our converters, Torch-TensorRT's registry and what TensorRT can hold."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
+from trtsplit.converters.layers.catalog import find, is_built_in
 from trtsplit.converters.torch_trt import internals
+from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.converters.verdicts import known_bugs
 from trtsplit.errors import summary
 from trtsplit.partitioners.analysis.op_traits import traits_of
@@ -28,11 +30,6 @@ _DTYPES = frozenset(
 _STORAGE_DTYPES = frozenset((torch.int8, torch.float8_e4m3fn, torch.float4_e2m1fn_x2))
 
 
-def is_built_in(converter: Any) -> bool:
-    function = converter.converter_implementation
-    return (getattr(function, "__module__", None) or "").startswith("torch_tensorrt.")
-
-
 class TensorRTSupport(Support):
     """Asks each converter's own validator about each node, as the registry does.
 
@@ -42,11 +39,14 @@ class TensorRTSupport(Support):
 
     def __init__(
         self,
-        settings: Any,
+        build: BuildSettings,
         graph: fx.Graph | None = None,
         failed: Mapping[str, Cause] | None = None,
         healing: bool = False,
     ) -> None:
+        settings = build.trt
+        # A Plan of edition 1 was made without our converters, and its rewrites depend on the verdicts.
+        self._own = build.own_converters and build.edition > 1
         self._settings, self._failed, self._healing = settings, failed or {}, healing
         self._dtypes = _DTYPES | ({torch.float64} if settings.truncate_double else set())
         self._max_rank = internals.trt.Dims.MAX_DIMS
@@ -91,6 +91,11 @@ class TensorRTSupport(Support):
             return self._failed[node.name]
         if (self._elsewhere or "device" in node.kwargs) and self._off_device(node):
             return Cause("device", "", "the model moves this work to another device")
+        try:
+            if self._own and find(node, self._settings):
+                return None
+        except Exception as error:
+            return Cause("converter_refused", name, f"the validator for {name} failed: {summary(error)}")
         known = self._known.get(id(node.target))
         if known is None:
             converters = internals.converters_for(node.target) if node.op != "call_module" else []

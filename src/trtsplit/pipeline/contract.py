@@ -11,6 +11,7 @@ from torch import fx
 
 from trtsplit.common.process import paused_gc
 from trtsplit.converters.engines.builder import try_converting
+from trtsplit.converters.layers import catalog
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.partitioners.analysis import selectors
@@ -56,7 +57,8 @@ class SupportSummary:
 
 def current_settings() -> BuildSettings:
     """The settings of the Torch-TensorRT compile in progress, or the defaults. Needs a session."""
-    return BuildSettings(internals.REGISTRY.compilation_settings or internals.CompilationSettings())
+    trt = internals.REGISTRY.compilation_settings or internals.CompilationSettings()
+    return BuildSettings(trt, own_converters=catalog.is_in_stock())
 
 
 def partition(
@@ -67,7 +69,9 @@ def partition(
         planner = Planner(gm, options, settings, heal, inline=not options.use_fast_partitioner)
         if recover:
             # Converting resets the registry's forced ops from these settings; the verdicts have seen to those.
-            plain = BuildSettings(dataclasses.replace(settings.trt, torch_executed_ops=set()))
+            plain = dataclasses.replace(
+                settings, trt=dataclasses.replace(settings.trt, torch_executed_ops=set())
+            )
             with internals.registry_settings(plain.trt):
                 split = planner.settle(
                     lambda segments: try_converting(segments, plain, as_stock=True),

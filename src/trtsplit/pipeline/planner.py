@@ -156,7 +156,7 @@ class Planner:
             )
             for name, fault in self._faults.items()
         }
-        return read(gm, TensorRTSupport(self.settings.trt, gm.graph, failed, self.heal), self.options)
+        return read(gm, TensorRTSupport(self.settings, gm.graph, failed, self.heal), self.options)
 
     def _find_healer(self) -> Healer:
         if self._healer is None:
@@ -168,7 +168,7 @@ class Planner:
 
     def _accepts(self, node: fx.Node) -> bool:
         """Whether an engine would take a node of a replacement."""
-        support, traits = TensorRTSupport(self.settings.trt, healing=True), traits_of(node.target)
+        support, traits = TensorRTSupport(self.settings, healing=True), traits_of(node.target)
         forced = self.options.torch_executed_ops
         if traits.name in forced or traits.packet in forced or (traits.random and draws(node, traits)):
             return False

@@ -11,6 +11,7 @@ from tests.support import lowered
 from trtsplit.converters.engines.engine import Engine
 from trtsplit.converters.engines.engine_module import EngineModule
 from trtsplit.converters.torch_trt import host, internals
+from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.converters.verdicts.support import TensorRTSupport
 
 
@@ -25,7 +26,7 @@ def test_verdicts_agree_with_the_registry(dynamic):
     with host.session():
         settings = internals.CompilationSettings()
         with internals.registry_settings(settings):
-            support = TensorRTSupport(settings, gm.graph)
+            support = TensorRTSupport(BuildSettings(settings, own_converters=False), gm.graph)
             calls = [node for node in gm.graph.nodes if node.op == "call_function"]
             ours = [support.node(node, "op") is None for node in calls]
             assert ours == [node in internals.REGISTRY for node in calls] and set(ours) == {True, False}
