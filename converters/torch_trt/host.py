@@ -24,7 +24,7 @@ from trtsplit.common.process import exclusive, quiet, replaced, stderr_to_debug_
 from trtsplit.errors import BuildError, MissingExtraError, summary
 
 _INSTALL = 'pip install ".[rtx]" (builds without a GPU) or pip install ".[tensorrt]" in the trtsplit checkout'
-_ANSWERS = {
+_ANSWERS: dict[str, Callable[..., Any]] = {
     "get_device_capability": lambda device=None: (8, 6),
     "current_device": lambda: 0,
     "mem_get_info": lambda device=None: (1 << 40, 1 << 40),
