@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 
-from trtsplit.common import torch_private as private
 from trtsplit.common.files import pieces
-from trtsplit.converters.engines.engine import engine_from, facts_of
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import FolderError, summary
 from trtsplit.partitioners.plan import Plan
 from trtsplit.runtime.parts import Parts
-from trtsplit.runtime.signature import Input, Signature, Size
 from trtsplit.storage import graph_json as codec
 from trtsplit.storage import manifest as files
+from trtsplit.storage.description import assemble, describe
 from trtsplit.storage.weights_file import WeightsFile, write_weights
 
 
@@ -26,46 +24,14 @@ def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> 
     if parts.plan.engines and not parts.engines:
         raise FolderError("A dry run has no engines to save. Use compiled.plan.save(path) for its Plan.")
     engine_weights = engine_weights and parts.engine_weights
-    tensors: dict[int, tuple[str, str, torch.Tensor]] = {}
-
-    def store(path: str, tensor: torch.Tensor) -> str:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            raise FolderError(
-                f"The model holds a {tensor.layout} {type(tensor).__name__}, which can't be saved."
-            )
-        return tensors.setdefault(id(tensor), (f"t{len(tensors)}", path, tensor))[0]
-
-    bare = () if engine_weights else [segment.name for segment in parts.plan.engines]
-    graph = codec.encode_graph(parts.split, parts.device, store, bare)
-    signature = parts.signature
-    description = {
-        "graph": graph,
-        "tensors": {
-            key: {
-                "dtype": codec.encode(t.dtype),
-                "shape": list(t.shape),
-                "name": path if path in parts.weights else None,
-            }
-            for key, path, t in tensors.values()
-        },
-        "state": sorted(parts.state),
-        "guards": list(signature.guards),
-        "arguments": list(signature.names),
-        "in_spec": codec.encode_spec(signature.in_spec),
-        "out_spec": codec.encode_spec(signature.out_spec),
-        "inputs": [codec.encode(list(entry)) for entry in signature.inputs],
-        "origins": parts.origins,
-        "ranks": parts.ranks,
-        "engines": {name: facts_of(engine) for name, engine in parts.engines.items()},
-        "runtime_flags": list(parts.runtime_flags),
-    }
+    description, tensors = describe(parts, () if engine_weights else [s.name for s in parts.plan.engines])
     with files.replacing(Path(folder)) as temporary:
         for name, engine in parts.engines.items():
             with open(temporary / f"{name}.engine", "wb") as file:
                 file.writelines(pieces(engine.data))
         (temporary / files.PLAN).write_text(parts.plan.to_json())
         (temporary / files.GRAPH).write_text(json.dumps(description))
-        write_weights({key: t for key, _, t in tensors.values()}, temporary / files.WEIGHTS)
+        write_weights(tensors, temporary / files.WEIGHTS)
         files.write_manifest(
             temporary,
             libraries=tuple(files.Library(*item) for item in parts.versions.items()),
@@ -101,7 +67,22 @@ def _read(snapshot: files.Snapshot) -> Parts:
     try:
         description = _migrated(json.loads(bytes(file(files.GRAPH))))
         with torch.inference_mode(False):
-            return _assemble(manifest, plan, description, WeightsFile(file(files.WEIGHTS)), engines, device)
+            weights = WeightsFile(file(files.WEIGHTS))
+            tensors = {
+                key: weights.tensor(key, codec.decode(entry["dtype"]), entry["shape"]).to(device)
+                for key, entry in description["tensors"].items()
+            }
+            return assemble(
+                description,
+                plan,
+                tensors,
+                engines,
+                device,
+                versions=dict(manifest.libraries),
+                platform=manifest.platform,
+                targets=manifest.target_compute_capabilities,
+                engine_weights=manifest.engine_weights,
+            )
     except FolderError:
         raise
     except Exception as error:
@@ -138,54 +119,3 @@ def check_compatible(
             f"its engines are for compute capability {', '.join(targets) or '8.0, 8.6, 8.9, 12.0 and later'}, "
             f"and this GPU has {here}. Compile again for it, with target_compute_capabilities or standard TensorRT."
         )
-
-
-def _assemble(
-    manifest: files.Manifest,
-    plan: Plan,
-    data: Any,
-    weights: WeightsFile,
-    engines: dict[str, memoryview],
-    device: torch.device | None,
-) -> Parts:
-    tensors = {}
-    for key, entry in data["tensors"].items():
-        tensor = weights.tensor(key, codec.decode(entry["dtype"]), entry["shape"])
-        tensors[key] = tensor.to(device)
-    split = codec.decode_graph(data["graph"], device, tensors)
-    inputs = []
-    for name, dtype, sizes, *rest in codec.decode(data["inputs"]):
-        inputs.append(Input(name, dtype, tuple(s if isinstance(s, int) else Size(*s) for s in sizes), *rest))
-    names = tuple(map(codec.identifier, data["arguments"]))
-    signature = Signature(
-        names,
-        codec.decode_spec(data["in_spec"]),
-        codec.decode_spec(data["out_spec"]),
-        tuple(inputs),
-        tuple(data["guards"]),
-    )
-    for key in signature.in_spec.child(1).context:
-        codec.identifier(key)
-    private.use_nested_calls(split.graph, names, signature.in_spec, signature.out_spec)
-    return Parts(
-        plan=plan,
-        split=split,
-        engines={
-            name: engine_from(engine, data["engines"].get(name, {})) for name, engine in engines.items()
-        },
-        signature=signature,
-        device=device,
-        weights={
-            codec.attribute_path(data["tensors"][key]["name"] or f"_{key}"): t for key, t in tensors.items()
-        },
-        state=frozenset(data["state"]),
-        transient=frozenset(f"_{key}" for key, entry in data["tensors"].items() if not entry["name"]),
-        origins=data["origins"],
-        versions=dict(manifest.libraries),
-        platform=manifest.platform,
-        targets=manifest.target_compute_capabilities,
-        runtime_flags=tuple(data["runtime_flags"]),
-        stats={},
-        ranks=data["ranks"],
-        engine_weights=manifest.engine_weights,
-    )
