@@ -20,6 +20,9 @@ from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.partitioners.analysis.values import raw_bytes
 
+#: With the members of enums, the values that enter a key if a user's converter holds them.
+_PLAIN = (bool, int, float, str, tuple, torch.dtype)
+
 
 def versions() -> dict[str, str]:
     try:
@@ -47,7 +50,8 @@ class Keys:
     def __init__(self, settings: BuildSettings) -> None:
         self._settings = settings
         gpu = torch.cuda.get_device_name(settings.trt.device.gpu_id) if host.has_gpu() else ""
-        self._common = repr((_builder_identity(), settings.fingerprint(), gpu)).encode()
+        #: All that doesn't depend on the segment.
+        self.setup = repr((_builder_identity(), settings.fingerprint(), gpu))
         self._known: dict[int, tuple[Any, str]] = {}  # holds each object, so that its id stays its own
 
     def of(self, segment: fx.GraphModule) -> str:
@@ -57,19 +61,25 @@ class Keys:
         def text(item: Any) -> str:
             if isinstance(item, fx.Node):
                 return position[item]
-            return self._once(item, _tensor) if isinstance(item, torch.Tensor) else repr(item)
+            return self.of_tensor(item) if isinstance(item, torch.Tensor) else repr(item)
 
         for node in segment.graph.nodes:
             position[node] = f"%{len(position)}"
             if node.op == "get_attr":
                 lines.append(text(private.fetch(segment, str(node.target))))
             else:
-                op = self._once(node.target, _converters) if node.op == "call_function" else node.op
+                op = self.of_op(node.target) if node.op == "call_function" else node.op
                 value = node.meta.get("val")
                 kind = f"{value.dtype}{tuple(value.shape)}" if isinstance(value, torch.Tensor) else ""
                 marks = [(key, repr(mark)) for key, mark in node.meta.items() if key.startswith("_fp8")]
                 lines.append(f"{op}{fx.node.map_aggregate((node.args, node.kwargs), text)}{kind}{marks}")
-        return hashlib.sha256(self._common + "\n".join(lines).encode()).hexdigest()
+        return hashlib.sha256((self.setup + "\n".join(lines)).encode()).hexdigest()
+
+    def of_tensor(self, tensor: torch.Tensor) -> str:
+        return self._once(tensor, _tensor)
+
+    def of_op(self, op: Any) -> str:
+        return self._once(op, _converters)
 
     def _once(self, item: Any, describe: Any) -> str:
         if id(item) not in self._known:
@@ -102,7 +112,7 @@ def _converters(op: Any) -> str:
                 *closure.nonlocals.values(),
                 *closure.globals.values(),
             ]
-            plain = [item for item in held if isinstance(item, bool | int | float | str | tuple)]
+            plain = [item for item in held if isinstance(item, _PLAIN) or hasattr(type(item), "__members__")]
             parts.append(
                 repr((function.__qualname__, code.co_firstlineno, code.co_code, code.co_names, plain))
             )

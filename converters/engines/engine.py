@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, get_type_hints
 from trtsplit.common import records
 from trtsplit.common.files import Buffer
 
+#: The stage of a node that did not fail itself, but goes to PyTorch with a segment that keeps failing.
+BYSTANDER = "bystander"
+
 
 class Engine(NamedTuple):
     data: Buffer

@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import fx
 
 from trtsplit.common import process
@@ -90,6 +91,13 @@ def set_current_node(interpreter: Any, node: fx.Node) -> None:
 
 def current_node(interpreter: Any) -> fx.Node:
     return interpreter._cur_node
+
+
+def mark_scalar(context: Any, tensor: Any, value: Any) -> None:
+    """Tell the converters that ``tensor`` stands for a Python number, if ``value`` is one. 2.14 has no such marks."""
+    for marks, kinds in (("python_floats", (float, torch.SymFloat)), ("python_ints", (int, torch.SymInt))):
+        if isinstance(value, kinds) and hasattr(context, marks):
+            getattr(context, marks).add(tensor)
 
 
 def builder_config(interpreter: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import nn
 import trtsplit
 from tests.cases import Fn, rnd
 from tests.support import assert_matches, engine_ops
-from trtsplit.converters.engines import network
+from trtsplit.converters.engines import bisection, network
 from trtsplit.converters.torch_trt import internals
 from trtsplit.pipeline import planner
 
@@ -187,3 +187,48 @@ def test_a_bad_item_of_a_tuple_is_blamed_on_its_converter():
     compiled = compile_(model)
     assert {node.name for node in compiled.plan.fallbacks if node.role == "compute"} == {"native_layer_norm"}
     assert_matches(compiled, model, X)
+
+
+def many_shapes(x):
+    for size in range(2, 22):
+        x = x.flatten().repeat(6)[:size].sin().erf().cos()
+    return x
+
+
+def test_many_refusals_are_found_in_one_round(register_converter, monkeypatch):
+    register_converter(aten.erf.default, refused_by_builder)
+    rounds, place = [], planner.Planner.place
+    monkeypatch.setattr(planner.Planner, "place", lambda self: rounds.append(1) or place(self))
+    plan = compile_(Fn(many_shapes)).plan
+    assert len(rounds) == 2
+    assert [(n.op, n.reason.kind) for n in plan.fallbacks] == [("aten.erf.default", "builder_failed")] * 20
+
+
+def test_a_node_that_fails_only_next_to_another_doesnt_take_its_like_along(register_converter):
+    def refused_after_sin(ctx, target, args, kwargs, name):
+        if "sin" in args[0].name:
+            return refused_by_builder(ctx, target, args, kwargs, name)
+        return ctx.net.add_unary(args[0], internals.trt.UnaryOperation.ERF).get_output(0)
+
+    register_converter(aten.erf.default, refused_after_sin)
+    (node,) = compile_(Fn(lambda x: x.cos().erf().sin().erf().exp())).plan.fallbacks
+    assert node.name == "erf_1" and "together with its neighbours" in node.reason.text
+
+
+def test_bystanders_of_a_recovery_that_gives_up_are_not_blamed(register_converter, monkeypatch):
+    register_converter(aten.erf.default, refused_by_builder)
+    monkeypatch.setattr(planner, "MAX_ROUNDS", 1)
+    monkeypatch.setattr(bisection, "MAX_BISECTIONS", 1)
+    register_converter(aten.tan.default, refused_by_builder)
+    model = Fn(lambda x: x.erf().sin().tan().cos())
+    with pytest.raises(trtsplit.BuildError, match="gave up"):
+        compile_(model)
+    monkeypatch.setattr(planner, "MAX_ROUNDS", 2)
+    register_converter(aten.atan.default, refused_by_builder)
+    plan = compile_(Fn(lambda x: model(x).atan().exp())).plan
+    kinds = {node.name: node.reason.kind for node in plan.fallbacks}
+    assert kinds == dict.fromkeys(("erf", "tan", "atan"), "builder_failed") | {
+        "cos": "gave_up",
+        "exp": "gave_up",
+    }
+    assert [entry.nodes for entry in plan.recovered] == [("erf",), ("tan",), ("atan",)]

@@ -16,8 +16,8 @@ from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.process import paused_gc
-from trtsplit.converters.engines.bisection import Slices, likeness, write_reproducer
-from trtsplit.converters.engines.engine import Fault
+from trtsplit.converters.engines.bisection import Blame, Slices, likeness, write_reproducer
+from trtsplit.converters.engines.engine import BYSTANDER, Fault
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.converters.verdicts.support import TensorRTSupport
 from trtsplit.errors import BuildError, FullCompilationError, PlanError, summary
@@ -103,7 +103,7 @@ class Planner:
         """
         for round_ in range(2 * MAX_ROUNDS):
             split = self.place()
-            faults = attempt(engine_segments(split))
+            faults = attempt(self.segments(split))
             if failure_dir is not None:
                 _write_reproducers(split, faults, failure_dir)
             faults = _spread(split, faults, whole_segments=round_ >= MAX_ROUNDS)
@@ -113,28 +113,31 @@ class Planner:
                 return split
             if strict:
                 raise refusal(strict, faults)
-            origin = self._origins()
-            ops = {
-                node.name: traits.name
-                for node, traits in zip(split.reading.nodes, split.reading.traits)
-                if traits
-            }
-            for fault in faults:
-                if fault.node in origin:
-                    log.debug("The rewrite of %s failed too: %s", origin[fault.node], fault.error)
-                    self._unhealable.add(origin[fault.node])
-                elif fault.node in ops:
-                    self._faults.setdefault(fault.node, fault)
-                    self._ops[fault.node] = ops[fault.node]
+            self.learn(split, faults)
         raise BuildError(
             f"Recovery gave up after {2 * MAX_ROUNDS} rounds. The last failure: {faults[0].error}"
         )
+
+    def segments(self, split: Split) -> dict[str, fx.GraphModule]:
+        return engine_segments(split)
+
+    def learn(self, split: Split, faults: list[Fault]) -> None:
+        """Keep the nodes of ``faults`` out of engines from now on, or their rewrites if it was those that failed."""
+        origin, reading = self._origins(), split.reading
+        ops = {node.name: traits.name for node, traits in zip(reading.nodes, reading.traits) if traits}
+        for fault in faults:
+            if fault.node in origin:
+                log.debug("The rewrite of %s failed too: %s", origin[fault.node], fault.error)
+                self._unhealable.add(origin[fault.node])
+            elif fault.node in ops:
+                self._faults.setdefault(fault.node, fault)
+                self._ops[fault.node] = ops[fault.node]
 
     def recovered(self) -> list[Recovered]:
         healed = {entry.node for entry in self.healed}
         groups: dict[tuple[str, str, str, str], list[str]] = defaultdict(list)
         for node in self.gm.graph.nodes if self._faults else ():
-            if fault := self._faults.get(node.name):
+            if (fault := self._faults.get(node.name)) and fault.stage != BYSTANDER:
                 action = "healed" if node.name in healed else "pytorch"
                 groups[fault.stage, self._ops[node.name], fault.error, action].append(node.name)
         return [Recovered(*key, tuple(nodes)) for key, nodes in groups.items()]
@@ -152,7 +155,7 @@ class Planner:
     def _read(self, gm: fx.GraphModule) -> Reading:
         failed = {
             name: Cause(
-                FAILED[fault.stage], self._ops[name], f"the {fault.stage} failed on it: {fault.error}"
+                FAILED[fault.stage], "" if fault.stage == BYSTANDER else self._ops[name], _reason(fault)
             )
             for name, fault in self._faults.items()
         }
@@ -215,7 +218,7 @@ def recovery_ruled_out(setting: str, failure: str) -> Exception:
 
 
 def refusal(setting: str, faults: list[Fault]) -> Exception:
-    lines = "".join(f"\n  {fault.node}: the {fault.stage} failed: {fault.error}" for fault in faults)
+    lines = "".join(f"\n  {fault.node}: {_reason(fault)}" for fault in faults)
     return recovery_ruled_out(setting, f"{len(faults)} node(s) failed:{lines}")
 
 
@@ -235,21 +238,34 @@ def warn_recovered(recovered: Iterable[Recovered]) -> None:
 
 
 def _spread(split: Split, faults: list[Fault], whole_segments: bool) -> list[Fault]:
-    """``faults``, with their like in other layers, which would only fail in a later round."""
+    """``faults``, with their like in other layers, which would only fail in a later round.
+
+    With ``whole_segments``, the other nodes of their segments follow as bystanders.
+    """
     if not faults:
         return []
-    reading = split.reading
+    reading, blame = split.reading, Blame()
     found = {fault.node: fault for fault in faults}
-    like = {likeness(node): found[node.name] for node in reading.nodes if node.name in found}
+    for node in reading.nodes:
+        if node.name in found and found[node.name].stage != "values":  # that check has seen every call
+            blame.add(node, found[node.name])
     for block in split.placement.blocks:
         nodes = [reading.nodes[row] for row in block.nodes if block.engine]
-        worst = (
-            next((found[node.name] for node in nodes if node.name in found), None) if whole_segments else None
-        )
-        for node in nodes:
-            if fault := like.get(likeness(node), worst):
-                found.setdefault(node.name, fault._replace(node=node.name))
+        found.update((n.name, fault) for n in nodes if n.name not in found and (fault := blame.of(n)))
+        worst = next((found[node.name] for node in nodes if node.name in found), None)
+        if worst and whole_segments:
+            error = f"its segment still failed after {MAX_ROUNDS} rounds of recovery, the last time on {worst.node}"
+            found.update((n.name, Fault(n.name, BYSTANDER, error)) for n in nodes if n.name not in found)
     return list(found.values())
+
+
+def _reason(fault: Fault) -> str:
+    if fault.stage == BYSTANDER:
+        return fault.error
+    if fault.stage == "values":
+        return f"it converts wrongly: {fault.error}"
+    company = " together with its neighbours" if fault.stage == "builder" and len(fault.context) > 1 else ""
+    return f"the {fault.stage} failed on it{company}: {fault.error}"
 
 
 def _write_reproducers(split: Split, faults: list[Fault], folder: Path) -> None:

@@ -72,3 +72,15 @@ def test_the_runtime_module_takes_our_engines():
     assert module.runtime.output_binding_names == ["output0", "output1"] and shapes is None
     assert module.bind(args[0].double()).dtype == torch.float32 and module.bind(3).tolist() == [3]
     assert [result.dtype for result in module.unbind((args[0], args[0]))] == [torch.float64] * 2
+
+
+def test_python_numbers_are_marked_where_the_converters_look_for_marks():
+    from torch_tensorrt.dynamo.conversion._ConversionContext import ConversionContext
+
+    with host.session():
+        context = ConversionContext(None)
+    internals.mark_scalar(context, "ratio", 0.5)
+    internals.mark_scalar(context, "size", 3)
+    marks = [getattr(context, name, None) for name in ("python_floats", "python_ints")]
+    is_old = internals.torch_tensorrt.__version__.startswith("2.14")
+    assert marks == ([None, None] if is_old else [{"ratio"}, {"size"}])
