@@ -16,6 +16,7 @@ from trtsplit.converters.engines.network import BuilderRefused, ConversionFailed
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.errors import BuildError
 from trtsplit.partitioners.analysis import values
+from trtsplit.partitioners.analysis.bodies import readers_of
 from trtsplit.partitioners.analysis.reader import Support, read
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.table import PLACED, Block
@@ -36,6 +37,8 @@ def likeness(node: fx.Node) -> str:
         )
         return f"{kind}, constant" if used.op == "get_attr" else kind
 
+    if readers_of(node):  # no two have the same bodies
+        return node.name
     return f"{node.op} {node.target}{fx.map_arg((node.args, node.kwargs), describe)}"
 
 

@@ -23,6 +23,7 @@ from trtsplit.converters.healing.rules.builtin import RULES
 from trtsplit.converters.healing.rules.prims import TO_ATEN
 from trtsplit.converters.healing.sandbox import Declined, Op, Sandbox, Unusable
 from trtsplit.errors import SettingsError, summary
+from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 __all__ = ["Healer", "Rewrite", "apply", "register_rewrite"]
 
@@ -191,6 +192,8 @@ class Healer:
 def _rules(op: Op) -> Iterator[tuple[_Source, str, Rule]]:
     for rule in _USER_RULES.get(op, ()):
         yield "user", f"user:{getattr(rule, '__name__', type(rule).__name__)}", rule
+    if op in RECURRENT_OPS:
+        return  # torch's rule would unroll it
     if op in RULES:
         yield "trtsplit", *RULES[op]
     elif op.namespace == "prims" and op in TO_ATEN:

@@ -9,8 +9,10 @@ from torch import fx
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from trtsplit.common import torch_private as private
-from trtsplit.partitioners.analysis import values
+from trtsplit.partitioners.analysis import bodies, recurrent, values
+from trtsplit.partitioners.analysis.reader import Support, read
 from trtsplit.partitioners.analysis.reading import Reading
+from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.table import PLACED
 
 
@@ -28,7 +30,11 @@ def count_flops(reading: Reading) -> dict[int, int]:
 
     for row, (node, traits) in enumerate(zip(reading.nodes, reading.traits)):
         op = node.target
-        if traits is None or not isinstance(op, private.OpOverload) or reading.table.roles[row] not in PLACED:
+        if traits is None or reading.table.roles[row] not in PLACED:
+            continue
+        if traits.special and (work := _of_many_ops(reading.gm, node)):
+            counted[row] = work
+        if row in counted or not isinstance(op, private.OpOverload):
             continue
         if id(op) not in countable:
             composite = not (traits.view or traits.pointwise) and private.is_composite(op)
@@ -41,6 +47,14 @@ def count_flops(reading: Reading) -> dict[int, int]:
             if known[key]:
                 counted[row] = known[key]
     return counted
+
+
+def _of_many_ops(gm: fx.GraphModule, node: fx.Node) -> int:
+    """The FLOPs of a recurrent layer, or of the bodies of a cond or a loop."""
+    if node.target in recurrent.RECURRENT_OPS:
+        return recurrent.work(node)[1]
+    inner = [count_flops(read(body, Support(), Options())) for body in bodies.bodies_of(gm, node).values()]
+    return sum(sum(flops.values()) for flops in inner) * bodies.runs_of(node)[0] if inner else 0
 
 
 class _Shape:

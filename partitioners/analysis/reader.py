@@ -11,7 +11,8 @@ from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.errors import ModelError
-from trtsplit.partitioners.analysis import effects, groups, selectors, values
+from trtsplit.partitioners.analysis import compound, effects, groups, selectors, values
+from trtsplit.partitioners.analysis.bodies import VERDICT
 from trtsplit.partitioners.analysis.op_traits import Traits, TraitsCache
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.analysis.values import INT, MISSING, OTHER, SCALAR, TENSOR, TUPLE
@@ -62,6 +63,7 @@ def read(gm: fx.GraphModule, support: Support, options: Options) -> Reading:
     scan = _Scan(gm, support, options)
     reading = scan.run()
     reading, found = effects.find(reading, scan.special)
+    reading = compound.weigh(reading, scan.special)
     reading = _without_dead(reading, found.rows)
     reading = effects.order(reading, found)
     reading = _with_inputless(reading)
@@ -164,6 +166,8 @@ class _Scan:
             self._guess_kind(node, traits, inputs) if value is MISSING else values.kind_of(value)
         )
         taint = self._judge(node, value, kind)
+        if node.op == "get_attr" and VERDICT in node.meta:  # a body, which weighs what its weights do
+            taint, table.nbytes[row] = None, node.meta[VERDICT].weight_bytes
         if kind == TENSOR and value is not MISSING:
             table.nbytes[row] = values.nbytes(value)
         if (

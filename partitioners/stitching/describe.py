@@ -83,6 +83,7 @@ def _type(reading: Reading, row: int) -> tuple[str, tuple[int | str, ...] | None
 def _source(trace: str) -> tuple[str, str]:
     """The innermost frame that isn't torch's own: ("file:line", its text)."""
     frames = [frame for frame in _FRAME.findall(trace) if "runtime_assert" not in frame[0]]
+    frames = [frame for frame in frames if not frame[0].startswith("<eval_with_key>")] or frames
     if not frames:
         return "", ""
     path, line, code = next((frame for frame in reversed(frames) if not _TORCH.search(frame[0])), frames[-1])

@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.process import exclusive, paused_gc
+from trtsplit.common.torch_bodies import traced_with_sources
+from trtsplit.converters.lowering import recurrent
 from trtsplit.errors import ModelError, SettingsError, summary
 
 
@@ -29,8 +31,12 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
     try:
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-        with exclusive(), paused_gc():
-            return torch.export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
+        with exclusive(), paused_gc(), recurrent.kept_whole(model), traced_with_sources(model):
+            program = torch.export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
+        recurrent.reveal(program.graph_module)
+        return program
+    except ModelError:
+        raise
     except Exception as error:
         hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
         if "data-dependent" in str(error):

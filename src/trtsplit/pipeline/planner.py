@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -77,6 +77,9 @@ class Planner:
 
     def replay(self, plan: Plan) -> Split:
         """Split as ``plan`` says, after the rewrites that it lists."""
+        return apply_plan(self._replayed(plan), plan, self.inline)
+
+    def _replayed(self, plan: Plan) -> Reading:
         reading = self._read(self.gm)
         nodes = {node.name: node for node in reading.nodes}
         rewrites = {}
@@ -88,7 +91,7 @@ class Planner:
                     "which doesn't apply here. Plan again."
                 )
             rewrites[nodes[healed.node]] = rewrite
-        return apply_plan(self._healed_reading(reading, rewrites) if rewrites else reading, plan, self.inline)
+        return self._healed_reading(reading, rewrites) if rewrites else reading
 
     def settle(
         self,
@@ -104,22 +107,33 @@ class Planner:
         for round_ in range(2 * MAX_ROUNDS):
             split = self.place()
             faults = attempt(self.segments(split))
-            if failure_dir is not None:
-                _write_reproducers(split, faults, failure_dir)
-            faults = _spread(split, faults, whole_segments=round_ >= MAX_ROUNDS)
+            for _, _, part in self.graphs(split):
+                if failure_dir is not None:
+                    _write_reproducers(part, faults, failure_dir)
+                faults = _spread(part, faults, whole_segments=round_ >= MAX_ROUNDS)
             if share is not None:
                 faults = [Fault(*json.loads(item)) for item in share([json.dumps(f[:3]) for f in faults])]
             if not faults:
                 return split
             if strict:
                 raise refusal(strict, faults)
-            self.learn(split, faults)
+            for _, planner, part in self.graphs(split):
+                planner.learn(part, faults)
         raise BuildError(
             f"Recovery gave up after {2 * MAX_ROUNDS} rounds. The last failure: {faults[0].error}"
         )
 
+    def graphs(self, split: Split, prefix: str = "") -> Iterator[tuple[str, Planner, Split]]:
+        """The graph, then any bodies that are placed with it: the prefix, planner and split of each."""
+        yield prefix, self, split
+
     def segments(self, split: Split) -> dict[str, fx.GraphModule]:
-        return engine_segments(split)
+        """The segment of each engine, by its name in ``Plan.all_engines``."""
+        return {
+            prefix + name: segment
+            for prefix, _, part in self.graphs(split)
+            for name, segment in engine_segments(part).items()
+        }
 
     def learn(self, split: Split, faults: list[Fault]) -> None:
         """Keep the nodes of ``faults`` out of engines from now on, or their rewrites if it was those that failed."""

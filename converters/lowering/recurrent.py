@@ -1,0 +1,92 @@
+"""Keeps LSTM, GRU and RNN calls whole while torch traces.
+
+torch works out the shapes of such a call by running it step by step, which takes time in proportion to
+the length and fixes a dynamic one. So while it traces, an op of ours that only states the shapes stands in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
+
+from trtsplit.common import torch_private as private
+from trtsplit.common.torch_bodies import retarget
+from trtsplit.errors import ModelError
+from trtsplit.partitioners.analysis.bodies import graphs_in
+from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
+
+_LIBRARY = torch.library.Library("trtsplit", "FRAGMENT")
+
+
+def _shapes(x: Tensor, hx: Any, *options: Any) -> tuple[Tensor, ...]:
+    *_, bidirectional, batch_first = options
+    states = [hx] if isinstance(hx, Tensor) else hx
+    width = states[0].shape[2] * (1 + bidirectional)
+    output = x.new_empty(x.shape[batch_first], x.shape[not batch_first], width)
+    return output.transpose(0, 1) if batch_first else output, *(x.new_empty(state.shape) for state in states)
+
+
+def _stand_in(op: Any) -> Any:
+    name, signature = op.overloadpacket.__name__, str(private.schema(op)).partition("(")[2]
+    _LIBRARY.define(f"{name}({signature}", tags=(torch.Tag.nondeterministic_seeded,))
+    _LIBRARY.impl(name, op, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"trtsplit::{name}", _shapes, lib=_LIBRARY)
+    return getattr(torch.ops.trtsplit, name).default
+
+
+_STAND_INS = {op: _stand_in(op) for op in RECURRENT_OPS}
+_ORIGINALS = {ours: op for op, ours in _STAND_INS.items()}
+_BY_FUNCTION = {getattr(torch, op.overloadpacket.__name__): ours for op, ours in _STAND_INS.items()}
+
+
+def _swap(table: dict[Any, Any], gm: fx.GraphModule) -> None:
+    for graph in graphs_in(gm):
+        found = [node for op in table for node in graph.graph.find_nodes(op="call_function", target=op)]
+        for node in found:
+            retarget(node, table[node.target])
+            if "original_aten" in node.meta:
+                node.meta["original_aten"] = node.target
+        if found:
+            graph.recompile()
+
+
+#: Put our ops in place of torch's in a graph and its bodies, and take them out again.
+hide, reveal = partial(_swap, _STAND_INS), partial(_swap, _ORIGINALS)
+
+
+class _Whole(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The form for packed sequences has a list for its fourth argument. Autocast picks dtypes op by op.
+        padded = func in _BY_FUNCTION and len(args) == 9 and isinstance(args[3], bool)
+        if padded and not torch.is_autocast_enabled(args[0].device.type):
+            return _BY_FUNCTION[func](*args)
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def kept_whole(model: nn.Module) -> Iterator[None]:
+    """Export ``model`` in this block, then call ``reveal`` on the program's graph."""
+    if not any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        yield
+        return
+    try:
+        with _Whole():
+            yield
+    except Exception as error:
+        held = (
+            item for frame, _ in traceback.walk_tb(error.__traceback__) for item in frame.f_locals.values()
+        )
+        if any(isinstance(item, PackedSequence) for item in held):
+            raise ModelError(
+                f"{type(model).__name__} can't be exported: torch.export doesn't take a PackedSequence. "
+                "Pass the padded batch, and pick each sequence's last step from the output by its length."
+            ) from error
+        raise

@@ -1,0 +1,67 @@
+"""torch's private API for tracing the graphs inside cond, while_loop, scan and map."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx import traceback as fx_traceback
+
+from trtsplit.common import process
+
+
+def retarget(node: fx.Node, target: Any) -> None:
+    """Change the function that ``node`` calls, so that ``find_nodes`` knows of it."""
+    table = node.graph._find_nodes_lookup_table
+    table.remove(node)
+    node.target = target
+    table.insert(node)
+
+
+@contextlib.contextmanager
+def traced_with_sources(model: nn.Module) -> Iterator[None]:
+    """While ``model`` is exported, let the nodes of its bodies keep their modules and source lines.
+
+    Export has Dynamo trace each body, and then traces the code that Dynamo wrote, which knows neither.
+    This also lets Dynamo trace the recurrent layers in a body.
+    """
+    from torch._dynamo.backends import debugging
+
+    original = debugging.make_eager_backend_with_torch_function_modes
+
+    def make_backend(modes: Any) -> Any:
+        def backend(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+            paths = {str(id(module)): path for path, module in model.named_modules()}
+            for body in gm.modules():
+                if body is not gm and isinstance(body, fx.GraphModule):
+                    _name_modules(body, paths)
+                    body.forward = partial(_interpret, body)  # type: ignore[method-assign]
+            return original(modes)(gm, *args, **kwargs)
+
+        return backend
+
+    with (
+        process.replaced(debugging, "make_eager_backend_with_torch_function_modes", make_backend),
+        torch._dynamo.config.patch(allow_rnn=True),
+    ):
+        yield
+
+
+def _name_modules(body: fx.GraphModule, paths: dict[str, str]) -> None:
+    """Dynamo knows a module by its id, and by the way to it from the body's closure."""
+    for node in body.graph.nodes:
+        stack = {}
+        for key, (_, kind) in node.meta.get("nn_module_stack", {}).items():
+            identity, at, call = key.partition("@")
+            if (path := paths.get(identity)) is not None:
+                stack[f"{path}{at}{call}"] = (path, f"{kind.__module__}.{kind.__qualname__}")
+        node.meta["nn_module_stack"] = stack
+
+
+def _interpret(body: fx.GraphModule, *args: Any) -> Any:
+    with fx_traceback.preserve_node_meta():
+        return fx.Interpreter(body).run(*args)
