@@ -30,6 +30,7 @@ from trtsplit.partitioners.placement.validate import validate
 from trtsplit.partitioners.plan_records import (
     Healed,
     InPlace,
+    OnCpu,
     PlanNode,
     Profile,
     Recovered,
@@ -100,6 +101,7 @@ class Plan:
     unchecked: tuple[Unchecked, ...] = ()
     in_place: tuple[InPlace, ...] = ()
     profiles: tuple[Profile, ...] = ()
+    on_cpu: OnCpu = OnCpu()  # noqa: RUF009 (a tuple)
     bodies: tuple[Body, ...] = ()
     #: True for a body that lies inside an engine of the graph around it. It has nodes, but no segments.
     inlined: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from trtsplit.common.records import Signed
 from trtsplit.partitioners.placement.table import Cause
 
 
@@ -98,6 +99,16 @@ class Profile(NamedTuple):
     segment: str
     number: int
     input: str
-    least: tuple[int, ...]
-    optimal: tuple[int, ...]
-    most: tuple[int, ...]
+    least: tuple[Signed, ...]
+    optimal: tuple[Signed, ...]
+    most: tuple[Signed, ...]
+
+
+class OnCpu(NamedTuple):
+    """What the model keeps on the CPU when it runs on a GPU. Inputs and outputs are counted flattened."""
+
+    inputs: tuple[int, ...] = ()
+    weights: tuple[str, ...] = ()
+    #: Custom ops that the model gives the result of ``.cpu()``.
+    ops: tuple[str, ...] = ()
+    outputs: tuple[int, ...] = ()

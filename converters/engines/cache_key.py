@@ -56,7 +56,9 @@ class Keys:
 
     def of(self, segment: fx.GraphModule) -> str:
         position: dict[fx.Node, str] = {}
-        lines = [repr(profiles.bindings(segment, self._settings.trt.truncate_double))]
+        spans = self._settings.spans
+        lines = [repr(profiles.bindings(segment, self._settings.trt.truncate_double, spans))]
+        lines.append(repr(profiles.empty_dims(segment, spans)))
 
         def text(item: Any) -> str:
             if isinstance(item, fx.Node):

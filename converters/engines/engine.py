@@ -15,6 +15,10 @@ BYSTANDER = "bystander"
 class Engine(NamedTuple):
     data: Buffer
     requires_output_allocator: bool = False
+    #: For each output, the dimensions that have one element too many, since they might otherwise be empty.
+    padded: tuple[tuple[int, ...], ...] = ()
+    #: Pairs of an output binding and the input binding that it is written into, as numbers.
+    aliases: tuple[tuple[int, ...], ...] = ()
 
 
 def facts_of(engine: Engine) -> dict[str, Any]:

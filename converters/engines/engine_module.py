@@ -2,63 +2,121 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from trtsplit.converters.engines.engine import Engine
-from trtsplit.converters.torch_trt import internals
-from trtsplit.errors import BuildError, summary
-from trtsplit.partitioners.plan import Plan
-from trtsplit.partitioners.plan_records import Segment
+from trtsplit.converters.engines.boundary import Boundary, current
+from trtsplit.converters.torch_trt import internals, runtime
+from trtsplit.errors import BuildError, SettingsError, summary
 
 #: The build settings that the runtime needs too, so a saved folder keeps them.
-RUNTIME_SETTINGS = ("hardware_compatible", "dynamically_allocate_resources", "enable_weight_streaming")
+RUNTIME_SETTINGS = (
+    "hardware_compatible",
+    "dynamically_allocate_resources",
+    "enable_weight_streaming",
+    "lazy_engine_init",
+)
 
 
-class EngineModule(nn.Module):
-    """Called like the segment that it replaces. The engine is set up on the first call."""
+class EngineModule(internals.TorchTensorRTModule):
+    """Called like the segment that it replaces. Torch-TensorRT's runtime helpers know it as their own."""
 
-    def __init__(
-        self, plan: Plan, segment: Segment, engine: Engine, device: torch.device, flags: Sequence[str]
-    ) -> None:
-        super().__init__()
+    engine: Any
+    # The base class would put the serialized engine into every state dict.
+    get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
+
+    def __init__(self, boundary: Boundary, flags: Sequence[str]) -> None:
+        segment, engine = boundary.segment, boundary.engine
+        outputs = max([len(segment.outputs), *(output + 1 for output, _ in engine.aliases)])
         settings = internals.CompilationSettings(
-            device=internals.torch_tensorrt.Device(gpu_id=device.index or 0),
-            lazy_engine_init=True,
-            **dict.fromkeys(flags, True),
+            device=internals.torch_tensorrt.Device(gpu_id=boundary.device.index or 0),
+            **dict.fromkeys([*flags, "lazy_engine_init"], True),
         )
-        self.runtime = internals.TorchTensorRTModule(
-            serialized_engine=engine.data,
+        super().__init__(
             input_binding_names=[f"input{i}" for i in range(len(segment.inputs))],
-            output_binding_names=[f"output{i}" for i in range(len(segment.outputs))],
+            output_binding_names=[f"output{i}" for i in range(outputs)],
             name=segment.name,
             settings=settings,
             requires_output_allocator=engine.requires_output_allocator,
+            aliased_io=runtime.aliased_io(engine.aliases),
         )
-        self.device = device
-        self.doubles = [plan.node(name).dtype == "float64" for name in segment.outputs]
+        self.training = False
+        self.boundary = boundary
+        #: How often the engine has run.
+        self.runs = 0
+        self._active = 0
+        self._loading = threading.Lock()
+        self._takes_integers = any(boundary.plan.node(name).shape is None for name in segment.inputs)
+        if "lazy_engine_init" not in flags:
+            # Engines may be built here for another GPU, only to be saved. A call tries again, and raises.
+            with contextlib.suppress(BuildError):
+                self.setup_engine()
 
-    def bind(self, value: Any) -> torch.Tensor:
-        """An integer enters as a vector of one; with ``truncate_double``, float64 enters as float32."""
-        if not isinstance(value, torch.Tensor):
-            return torch.tensor([value], dtype=torch.int64, device=self.device)
-        return value.to(self.device, torch.float32 if value.dtype == torch.float64 else value.dtype)
-
-    def unbind(self, results: Any) -> Any:
-        results = results if isinstance(results, tuple) else (results,)
-        results = tuple(r.double() if double else r for r, double in zip(results, self.doubles, strict=True))
-        return results[0] if len(results) == 1 else results
-
-    def forward(self, *inputs: Any) -> Any:
-        if self.runtime.engine is None:
+    def setup_engine(self) -> None:
+        with self._loading:
+            if self.engine is not None:
+                return
+            self.serialized_engine: bytes | None = bytes(self.boundary.engine.data)
             try:
-                self.runtime.setup_engine()
+                with current(self.boundary.device):
+                    super().setup_engine()
             except Exception as error:
+                self.engine = None
                 raise BuildError(
-                    f"TensorRT can't load the engine {self.runtime.name} on this GPU ({summary(error)}). "
+                    f"TensorRT can't load the engine {self.name} on this GPU ({summary(error)}). "
                     "Compile again with this host's TensorRT version and target_compute_capabilities."
                 ) from error
-        return self.unbind(self.runtime(*map(self.bind, inputs)))
+            finally:
+                self.serialized_engine = None  # as large as the weights, and the GPU has it now
+
+    def get_engine(self) -> Any:
+        if self.engine is None:
+            self.setup_engine()
+        return self.engine
+
+    def set_optimization_profile(self, profile: Any) -> None:
+        """Pin a profile by its number. With None or "auto", each call picks one."""
+        count = len(self.boundary.profiles)
+        if profile not in (None, "auto") and (
+            type(profile) is not int or (count and not 0 <= profile < count)
+        ):
+            raise SettingsError(
+                f"The engine {self.name} has profiles 0 to {max(count - 1, 0)}, not {profile!r}."
+            )
+        self.boundary.pinned = None if profile == "auto" else profile
+
+    def get_optimization_profile_state(self) -> tuple[int | None]:
+        return (self.boundary.pinned,)
+
+    def restore_optimization_profile_state(self, state: tuple[int | None]) -> None:
+        (self.boundary.pinned,) = state
+
+    def set_pre_allocated_outputs(self, enable: bool) -> None:
+        """The runtime keeps its outputs until an input's shape changes, but an integer may resize them too."""
+        super().set_pre_allocated_outputs(enable and not self._takes_integers)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.boundary.call(self._execute, inputs)
+
+    def _execute(self, inputs: list[torch.Tensor], profile: int) -> Sequence[torch.Tensor]:
+        self.get_engine()
+        if (
+            self._takes_integers
+            and not internals.IS_RTX
+            and internals.torch_tensorrt.runtime.get_cudagraphs_mode()
+        ):
+            raise SettingsError(
+                f"The engine {self.name} takes a size as an integer, which a CUDA graph would freeze. "
+                "Run this model without CUDA graphs, or compile it for static shapes."
+            )
+        if profile != self._active:
+            super().set_optimization_profile(profile)
+            self._active = profile
+        results = super().forward(*inputs)
+        self.runs += 1
+        return results if isinstance(results, tuple) else (results,)

@@ -16,10 +16,11 @@ import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
-from trtsplit.converters.engines import profiles
+from trtsplit.converters.engines import padding, profiles
+from trtsplit.converters.engines.boundary import current
 from trtsplit.converters.engines.engine import Engine, Fault
 from trtsplit.converters.layers import catalog
-from trtsplit.converters.torch_trt import internals
+from trtsplit.converters.torch_trt import internals, runtime
 from trtsplit.converters.torch_trt.internals import trt
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.errors import BuildError, summary
@@ -95,7 +96,8 @@ class Network(internals.TRTInterpreter):
 
     def __init__(self, segment: fx.GraphModule, settings: BuildSettings, as_stock: bool = False) -> None:
         self.settings, self.as_stock = settings, as_stock
-        self.bindings = profiles.bindings(segment, settings.trt.truncate_double)
+        self.bindings = profiles.bindings(segment, settings.trt.truncate_double, settings.spans)
+        self._sealed: Engine | None = None
         self.results: list[fx.Node] = private.pytree.tree_leaves(segment.graph.output_node().args[0])
         self.faults: dict[str, Fault] = {}
         self.suspects: dict[fx.Node, tuple[fx.Node, str]] = {}  # an odd result -> who began it, and how
@@ -126,13 +128,8 @@ class Network(internals.TRTInterpreter):
 
     @staticmethod
     def _spec(binding: profiles.Binding) -> Any:
-        shape: dict[str, Any] = {"shape": binding.example}
-        if binding.is_integer or binding.least != binding.most:
-            shape = {"min_shape": binding.least, "opt_shape": binding.example, "max_shape": binding.most}
-        unused = torch.empty(0)  # or Input would fill an example tensor from the global generator
-        return internals.torch_tensorrt.Input(
-            **shape, dtype=binding.dtype, is_shape_tensor=binding.is_integer, torch_tensor=unused
-        )
+        whole = (binding.least, binding.example, binding.most)
+        return runtime.input_spec(binding.dtype, whole, binding.profiles, binding.is_integer)
 
     def _dtype(self, value: torch.Tensor) -> torch.dtype:
         return torch.float32 if value.dtype == torch.float64 else value.dtype
@@ -286,17 +283,35 @@ class Network(internals.TRTInterpreter):
         if have[: len(want)] != want or (len(have) != len(want) and not self.ctx.aliased_outputs):
             raise BuilderRefused(f"the network's inputs and outputs are {have}, but its segment's are {want}")
 
+    def seal(self) -> Engine:
+        """Give the outputs the form that ``Boundary`` expects. Returns the engine's record, without data."""
+        if self._sealed is None:
+            aliases = runtime.aliases_of(self)
+            dims = profiles.empty_dims(self.module, self.settings.spans)
+            if any(0 in binding.least for binding in self.bindings) or any(dims):
+                padding.take_zeros_literally(self.ctx.net)
+            if any(dims):
+                with private.real_tensors():
+                    padding.pad_outputs(self.ctx, dims)
+            allocator = bool(self.ctx.requires_output_allocator)
+            self._sealed = Engine(b"", allocator, dims if any(dims) else (), aliases)
+        return self._sealed
+
     def build(self) -> Engine:
         """Safe on any thread; TensorRT releases the GIL while it works."""
-        with _tensorrt_errors() as errors:
+        record = self.seal()
+        with current(self.settings.gpu), _tensorrt_errors() as errors:
             try:
                 with _timing_cache_lock:
                     config = internals.builder_config(self)
-                if targets := self.settings.targets:
+                if internals.IS_RTX and (targets := self.settings.targets):
                     config.num_compute_capabilities = len(targets)
                     for index, (major, minor) in enumerate(targets):
                         config.set_compute_capability(
-                            getattr(trt.ComputeCapability, f"SM{major}{minor}"), index
+                            getattr(
+                                trt.ComputeCapability, f"SM{major}{minor}", trt.ComputeCapability.CURRENT
+                            ),
+                            index,
                         )
             except Exception as error:
                 raise BuildError(f"TensorRT refuses the build settings: {summary(error)}") from error
@@ -308,4 +323,4 @@ class Network(internals.TRTInterpreter):
             raise BuilderRefused(errors[0][:600] if errors else "TensorRT gave no reason")
         with _timing_cache_lock:
             internals.save_timing_cache(self, config)
-        return Engine(bytes(data), bool(self.ctx.requires_output_allocator))
+        return record._replace(data=bytes(data))

@@ -101,13 +101,20 @@ def _open(stack: contextlib.ExitStack) -> None:
         return
     for name, answer in _ANSWERS.items():
         stack.enter_context(replaced(torch.cuda, name, _standing_in(getattr(torch.cuda, name), answer)))
-    device = _import().Device
+    stack.enter_context(working_on_cpu())
+
+
+def working_on_cpu() -> contextlib.AbstractContextManager[None]:
+    """Torch-TensorRT's passes and converters make their tensors on the CPU, not on the target GPU."""
+    device, thread = _import().Device, threading.get_ident()
     convert = device.to
 
     def to(self: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
-        return torch.device("cpu") if kind is torch.device else convert(self, kind, *args, **kwargs)
+        if kind is torch.device and (threading.get_ident() == thread or not has_gpu()):
+            return torch.device("cpu")
+        return convert(self, kind, *args, **kwargs)
 
-    stack.enter_context(replaced(device, "to", to))
+    return replaced(device, "to", to)
 
 
 def _import() -> Any:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
+from trtsplit.converters.spans import Choice, Spans
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.errors import SettingsError, summary
 from trtsplit.partitioners.placement.options import unknown_setting
@@ -25,8 +29,17 @@ _IGNORED = {
     "engine_cache_dir": "use cache_dir",
     "enable_resource_partitioning": "use max_engine_bytes",
     "cpu_memory_budget": "use max_engine_bytes",
-    "offload_module_to_cpu": "the PyTorch segments stay on the GPU",
 }
+_REFUSED = {
+    "strip_engine_weights": "would leave engines that nothing refits. Drop it",
+    "version_compatible": (
+        "needs TensorRT's lean runtime, which Torch-TensorRT can't load. Drop it, and compile for each version"
+    ),
+    "enable_cross_compile_for_windows": (
+        "isn't supported: a folder runs on the platform that built it. Drop it, and compile on Windows"
+    ),
+}
+_OFFLOAD = "offload_module_to_cpu"
 _WHOLE_OR_NONE = ("max_aux_streams", "optimization_level")
 _TARGETS = "target_compute_capabilities"
 # What TensorRT-RTX builds for when no target is named.
@@ -43,6 +56,15 @@ class BuildSettings:
     targets: tuple[tuple[int, int], ...] = ()  # compute capabilities; empty for the default
     edition: int = EDITION  # that of the stored Plan, if one is being applied
     own_converters: bool = True  # False when Torch-TensorRT will convert without ours
+    offload: bool = False  # whether the source model is moved to the CPU first
+    #: What the user chose of the dynamic sizes, for each optimization profile. Empty for one of all sizes.
+    profiles: tuple[tuple[Choice, ...], ...] = ()
+    #: ``profiles`` as worked out for the exported model.
+    spans: tuple[Spans, ...] = ()
+
+    @property
+    def gpu(self) -> torch.device | None:
+        return torch.device("cuda", self.trt.device.gpu_id) if host.has_gpu() else None
 
     def fingerprint(self) -> str:
         """Equal for settings that build the same engines."""
@@ -52,6 +74,7 @@ class BuildSettings:
             for name, value in values.items()
             if name not in _NOT_IN_ENGINES
         }
+        shown["profiles"] = repr(self.profiles)
         return repr(
             (shown, self.targets, self.edition, self.own_converters, str(self.trt.device.device_type))
         )
@@ -71,15 +94,45 @@ def build_settings(given: Mapping[str, Any], others: Iterable[str] = ()) -> Buil
             chosen[name] = _checked(name, value, getattr(defaults, name))
         elif name != _TARGETS:
             raise unknown_setting(name, [*known, *others, _TARGETS])
-    if chosen.get("strip_engine_weights"):
-        raise SettingsError("strip_engine_weights=True would leave engines that nothing refits. Drop it.")
+    for name, problem in _REFUSED.items():
+        if chosen.get(name):
+            raise SettingsError(f"{name}=True {problem}.")
+    offload = chosen.pop(_OFFLOAD, False)
     targets = _targets(given.get(_TARGETS))
     if _TARGETS in known and internals.IS_RTX and (targets or not host.has_gpu()):
-        chosen[_TARGETS] = list(targets or _DEFAULT_TARGETS)  # 2.15 would ask for the current GPU
+        # 2.15 would ask for the current GPU, and refuses a target that TensorRT-RTX has no name for.
+        chosen[_TARGETS] = [t for t in targets or _DEFAULT_TARGETS if "SM{}{}".format(*t) in _target_names()]
     try:
-        return BuildSettings(internals.CompilationSettings(**chosen), targets)
+        return BuildSettings(internals.CompilationSettings(**chosen), targets, offload=offload)
     except (TypeError, ValueError) as error:
         raise SettingsError(f"Torch-TensorRT refuses the settings: {summary(error)}") from None
+
+
+def check_buildable(settings: BuildSettings) -> None:
+    """Refuse what would make every build fail."""
+    if not settings.trt.immutable_weights and not host.has_gpu():
+        raise SettingsError(
+            "immutable_weights=False needs a GPU, since TensorRT asks CUDA when it builds a refittable engine. "
+            "Drop it: compiled.rebuild() takes in new weights."
+        )
+
+
+def for_gpu(settings: BuildSettings, index: int, capability: tuple[int, int]) -> BuildSettings:
+    """``settings`` for the GPU ``index``. Unless targets are named, engines are built for that GPU alone."""
+    for target in settings.targets:
+        if target != capability and "SM{}{}".format(*target) not in _target_names():
+            raise SettingsError(f"{_TARGETS}: only a GPU of that kind can build for {target[0]}.{target[1]}.")
+    device = copy.copy(settings.trt.device)
+    device.gpu_id = index
+    trt = copy.copy(settings.trt)
+    trt.device = device
+    own = () if settings.trt.hardware_compatible else (capability,)
+    return dataclasses.replace(settings, trt=trt, targets=settings.targets or own)
+
+
+def _target_names() -> list[str]:
+    names = dir(internals.trt.ComputeCapability) if internals.IS_RTX else []
+    return sorted((name for name in names if name.startswith("SM")), key=lambda name: int(name[2:]))
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:
@@ -106,15 +159,19 @@ def _targets(value: Any) -> tuple[tuple[int, int], ...]:
         return ()
     if not internals.IS_RTX:
         raise SettingsError(f"{_TARGETS} needs TensorRT-RTX; TensorRT builds for the GPU that it runs on.")
-    names = sorted(
-        (n for n in dir(internals.trt.ComputeCapability) if n.startswith("SM")), key=lambda n: int(n[2:])
-    )
+    names = _target_names()
+    present = [
+        "SM{}{}".format(*torch.cuda.get_device_capability(i)) for i in range(torch.cuda.device_count())
+    ]
     found = set()
     for item in value if isinstance(value, list | set | tuple) and not _is_pair(value) else [value]:
         digits = re.sub(r"^sm_?|\.", "", "".join(map(str, item)) if _is_pair(item) else str(item).lower())
-        if f"SM{digits}" not in names:
+        if f"SM{digits}" not in (*names, *present):
             choices = ", ".join(f"{name[2:-1]}.{name[-1]}" for name in names)
-            raise SettingsError(f"{_TARGETS}: TensorRT-RTX can't build for {item!r}. It knows {choices}.")
+            raise SettingsError(
+                f"{_TARGETS}: TensorRT-RTX can't build for {item!r}. It knows {choices}. "
+                "For another GPU, such as an H100 or B200, compile on a host that has one."
+            )
         found.add(divmod(int(digits), 10))
     return tuple(sorted(found))
 

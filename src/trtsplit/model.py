@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import os
@@ -18,6 +19,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.converters.engines.engine import EngineBytes
 from trtsplit.errors import BuildError, FolderError, StaleWeightsError
 from trtsplit.partitioners.plan import Plan
+from trtsplit.runtime.devices import release_engine_constants
 from trtsplit.runtime.parts import Parts
 from trtsplit.runtime.runners import check_backend, link, run_on, runner
 from trtsplit.runtime.weight_watch import Watch
@@ -51,10 +53,26 @@ class CompiledModel(nn.Module):
 
     def _adopt(self, parts: Parts) -> None:
         self._parts = parts
-        self._program: list[fx.GraphModule] = []  # made on the first call; in a list so as not to be a child
+        self._program: list[fx.GraphModule] = []  # in a list so as not to be a child
+        for name in parts.state if parts.device else ():
+            parts.weights[name] = parts.weight_on_device(name)
+            private.attach(parts.split, name, parts.weights[name], replace=True)
         private.hold_only(self, parts.weights, parts.transient)
         source = self._job.source if self._job else None
         self._watch = Watch(parts.weights, parts.state, [self] if source is None else [self, source])
+        if parts.runs_engines:
+            release_engine_constants(parts.split, parts.weights.values())
+            self._program.append(self._link())
+            self._expose_engines()
+
+    def _expose_engines(self) -> None:
+        """Torch-TensorRT's runtime helpers look for engines among a module's children, by these names."""
+        from trtsplit.converters.engines.engine_module import EngineModule
+
+        for name, module in self._program[0].named_modules():
+            if isinstance(module, EngineModule):
+                # A name with that of a PyTorch segment in it would be taken for one.
+                self.add_module(name.replace("_run_on_gpu", "_segment").replace(".", "_"), module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModel:
         """A copy with its own weights and state. Like a loaded model, it can't be rebuilt."""
@@ -73,8 +91,9 @@ class CompiledModel(nn.Module):
 
     @property
     def split(self) -> fx.GraphModule:
-        """The split graph, with every segment as a PyTorch child."""
-        return self._parts.split
+        """The split graph, with every segment as a PyTorch child. On a GPU it has its own copy of the weights."""
+        parts = self._parts
+        return parts.on_device(parts.split, engines=True) if parts.engine_weights else parts.split
 
     @property
     def engines(self) -> Mapping[str, bytes]:
@@ -90,14 +109,16 @@ class CompiledModel(nn.Module):
         return repr(self.plan)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        parts = self._ready()
+        parts = self._parts
+        with self._in_step():
+            self._ready()
+            flat = parts.signature.flatten(args, kwargs)
         if not self._program:
             with self._linking:
                 if not self._program:
                     self._program.append(self._link())
-        flat = parts.signature.flatten(args, kwargs)
         with torch.no_grad():
-            return parts.signature.unflatten(run_on(parts.device, self._program[0], flat))
+            return parts.signature.unflatten(run_on(parts, self._program[0], flat))
 
     def save(self, folder: str | os.PathLike[str], *, engine_weights: bool = True) -> None:
         """Write one folder that ``trtsplit.load`` opens without the model's source.
@@ -114,7 +135,8 @@ class CompiledModel(nn.Module):
             raise StaleWeightsError(
                 "A loaded or copied model can't be rebuilt. Compile the model with its new weights."
             )
-        self._adopt(self._job.rerun(self._watch.replacements()))
+        state = {name: self._parts.weights[name] for name in self._parts.state}  # it may be on the GPU now
+        self._adopt(self._job.rerun(state | self._watch.replacements()))
 
     def _check_weights(self) -> None:
         if name := self._watch.first_change():
@@ -150,12 +172,24 @@ class CompiledModel(nn.Module):
             raise BuildError(
                 "This folder was saved with engine_weights=False, so it needs a GPU, and there is no CUDA here."
             )
-        if parts.ranks is not None and not self._agreed:
+        self._agree()
+        return parts
+
+    def _agree(self) -> None:
+        if self._parts.ranks is not None and not self._agreed:
             from trtsplit.distributed.ranks import Ranks
 
-            Ranks(**parts.ranks).agree(parts.plan.layout_digest)
+            Ranks(**self._parts.ranks).agree(self._parts.plan.layout_digest)
             self._agreed = True
-        return parts
+
+    def _in_step(self) -> contextlib.AbstractContextManager[None]:
+        """For one rank of a sharded model: if the block raises on any rank, it raises on all."""
+        if self._parts.ranks is None:
+            return contextlib.nullcontext()
+        from trtsplit.distributed.ranks import Ranks
+
+        self._agree()
+        return Ranks(**self._parts.ranks).all_or_none()
 
     def _link(self) -> fx.GraphModule:
         parts = self._parts

@@ -11,6 +11,8 @@ from functools import cache
 from typing import Any
 
 _REQUIRED = dataclasses.MISSING
+#: A whole number that may be negative. A plain ``int`` in a record may not.
+Signed = typing.NewType("Signed", int)
 _WORDS = {str: "text", int: "a whole number, 0 or more", bool: "true or false", type(None): "null"}
 
 
@@ -82,6 +84,9 @@ def _loader(kind: Any) -> Callable[[Any], Any]:
             raise SchemaError(f"must be {_WORDS[kind]}, not {json.dumps(data)[:40]}")
         return data
 
+    def signed(data: Any) -> Any:
+        return data if type(data) is int and -1 << 63 <= data < 0 else _loader(int)(data)
+
     def choice(data: Any) -> Any:
         if type(data) is not str or data not in typing.get_args(kind):
             raise SchemaError(f"has the unknown value {json.dumps(data)[:40]}")
@@ -89,6 +94,8 @@ def _loader(kind: Any) -> Callable[[Any], Any]:
 
     if typing.get_origin(kind) is typing.Literal:
         return choice
+    if kind is Signed:
+        return signed
     if kind in _WORDS:
         return plain
     if isinstance(kind, types.UnionType) or typing.get_origin(kind) is typing.Union:

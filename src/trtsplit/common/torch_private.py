@@ -173,6 +173,12 @@ def is_composite(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
 
 
+def has_kernel(op: OpOverload, key: str) -> bool:
+    """Whether ``op`` has a kernel of its own for a dispatch key, such as "CUDA"."""
+    known = torch._C._dispatch_has_kernel(op.name())
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
 def registered_ops() -> list[str]:
     """Names such as ``aten::add.Tensor``."""
     return sorted(torch._C._dispatch_get_all_op_names())

@@ -1,19 +1,24 @@
 """How the ranks of a group pool what they know, and check that they will run the same plan.
 
-Messages go through the group's key-value store, not through collectives. So they need no GPU under
+These messages go through the group's key-value store, not through collectives. So they need no GPU under
 NCCL, a timeout can name the ranks that are missing, and the group still works after one.
 """
 
+import contextlib
 import dataclasses
 import json
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from trtsplit.distributed import torch_private
-from trtsplit.errors import PlanError, TrtsplitError, summary
+from trtsplit.errors import ModelError, PlanError, StaleWeightsError, TrtsplitError, summary
+
+_STALE, _REFUSED = 1, 2
 
 
 class PeerError(TrtsplitError, TimeoutError):
@@ -61,6 +66,42 @@ class Ranks:
                 sides = "; ".join(f"ranks {ranks} have {value[:12]}" for value, ranks in holders.items())
                 raise PlanError(f"The ranks {problem}: {sides}. {fix}.")
 
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """If the block raises on any rank, raise on all, since the others would wait in a collective.
+
+        It runs before every call, so it is one small all-reduce, not an exchange through the store.
+        """
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(TrtsplitError):
+                self._pool(_STALE if isinstance(error, StaleWeightsError) else _REFUSED)
+            raise
+        states = self._pool(0)
+        if stale := [rank for rank, state in enumerate(states) if state == _STALE]:
+            raise StaleWeightsError(
+                f"The weights of ranks {stale} changed after their engines were built. Call .rebuild() on all ranks."
+            )
+        if refusing := [rank for rank, state in enumerate(states) if state]:
+            raise ModelError(f"Ranks {refusing} refused this call, and their errors say why. No rank ran it.")
+
+    def _pool(self, state: int) -> list[int]:
+        group = self.process_group()
+        if self.size == 1 or dist.get_backend(group) == dist.Backend.FAKE:
+            return []
+        device = device_of(group)
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return []  # a CUDA graph can't wait for an answer
+        states = torch.tensor([state * (rank == self.rank) for rank in range(self.size)], device=device)
+        try:
+            dist.all_reduce(states, group=group)
+        except RuntimeError as error:
+            raise PeerError(
+                f"Rank {self.rank} lost contact with the other ranks: {summary(error)}"
+            ) from error
+        return states.tolist()
+
     def process_group(self) -> dist.ProcessGroup:
         """The live group, if this process has in it the place that the model was expanded for."""
         wanted = f"This model is rank {self.rank} of {self.size} in process group {self.group!r}"
@@ -92,6 +133,28 @@ class Ranks:
                 "call the same models in the same order."
             )
         return {rank: theirs for rank, (_, theirs) in answers.items()}
+
+
+def device_of(group: dist.ProcessGroup) -> torch.device:
+    """Where the group's messages must be: under NCCL, the GPU that it is bound to, or else the current one."""
+    backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    if backends.get("cuda", "gloo") == "gloo" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+
+
+def meet(group: dist.ProcessGroup, peer: int, seconds: float) -> bool:
+    """Whether the group's rank ``peer`` calls this too in time. If it doesn't, the group still works."""
+    rank = group.rank()
+    store = dist.PrefixStore(f"trtsplit/meet/{min(rank, peer)}/{max(rank, peer)}", group.get_group_store())
+    turn = store.add(f"turns/{rank}", 1)
+    store.set(f"{turn}/{rank}", "1")
+    if _appear(store, [f"{turn}/{peer}"], seconds):
+        store.delete_key(f"{turn}/{peer}")
+        return True
+    store.delete_key(f"{turn}/{rank}")
+    store.add(f"turns/{rank}", -1)
+    return False
 
 
 class _MisplacedError(PlanError):

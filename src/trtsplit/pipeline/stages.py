@@ -19,19 +19,22 @@ from trtsplit.common.process import paused_gc
 from trtsplit.converters.engines import cache_key, engine_module
 from trtsplit.converters.engines.builder import Builder, try_converting
 from trtsplit.converters.engines.engine import Engine, Fault
+from trtsplit.converters.engines.profiles import with_profiles
 from trtsplit.converters.lowering import lower as lowering
 from trtsplit.converters.lowering.lower import Lowered
 from trtsplit.converters.lowering.shielding import effectful
 from trtsplit.converters.torch_trt import host
-from trtsplit.converters.torch_trt.settings import BuildSettings, build_settings
+from trtsplit.converters.torch_trt.settings import BuildSettings, build_settings, check_buildable
 from trtsplit.errors import ModelError, SettingsError
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.plan import Plan
 from trtsplit.partitioners.split import Split
-from trtsplit.pipeline.export import gpu_of, on_device
+from trtsplit.pipeline.cpu_work import find_cpu_work
+from trtsplit.pipeline.export import gpu_of
 from trtsplit.pipeline.origins import find_origins
 from trtsplit.pipeline.peers import Peers
 from trtsplit.pipeline.planner import Planner, engine_segments, recovery_ruled_out, refusal, warn_recovered
+from trtsplit.pipeline.ranges import warn_narrowed
 from trtsplit.pipeline.settings import PLACEMENT, STEPS, Steps, take_plan, take_steps
 from trtsplit.pipeline.weights import weights_of
 from trtsplit.runtime.parts import Parts
@@ -55,6 +58,8 @@ class Request:
         plan, options = take_plan(settings)
         steps = take_steps(settings)
         build = build_settings(settings, [*PLACEMENT, *STEPS, "plan"])
+        if not steps.dryrun:
+            check_buildable(build)
         if options.require_full_compilation and build.trt.fallback_data_dependent_ops:
             raise SettingsError("fallback_data_dependent_ops=True contradicts require_full_compilation=True.")
         return Request(options, steps, replace(build, edition=plan.edition) if plan else build, plan, peers)
@@ -113,11 +118,7 @@ def locate(program: ExportedProgram, request: Request) -> Source:
     empty = next((name for name, tensor in weights.items() if tensor.is_meta), None)
     if empty and not request.steps.dryrun:
         raise ModelError(f"The weight {empty} is on the meta device. Load the weights, or use dryrun=True.")
-    device, wanted = None, request.build.trt.device
-    if host.has_gpu() and not empty:
-        device = gpu_of(program) or torch.device("cuda", wanted.gpu_id)
-        wanted.gpu_id = device.index
-    return Source(program, weights, device, not empty)
+    return Source(program, weights, None if empty else request.build.gpu, not empty)
 
 
 def lower(source: Source, request: Request) -> Lowered:
@@ -125,7 +126,7 @@ def lower(source: Source, request: Request) -> Lowered:
     skip = [entry.subject for entry in recovered if entry.stage == "lowering"]
     with paused_gc():
         lowered = lowering.lower(
-            on_device(source.program, source.device),
+            source.program,
             request.build.trt,
             request.options,
             skip,
@@ -171,6 +172,10 @@ def place(source: Source, lowered: Lowered, request: Request, builder: Builder, 
             if faults := attempt(engine_segments(split)):
                 raise refusal("A stored plan", faults)
             peers.share([])
+    plan = replace(
+        with_profiles(plan, engine_segments(split), request.build.spans),
+        on_cpu=find_cpu_work(source.program, lowered.gm, gpu_of(source.program) is not None),
+    )
     return Placed(split, plan, dict(builder.engines))
 
 
@@ -184,10 +189,11 @@ def assemble(
 ) -> Parts:
     """Gather what the compiled model needs, and give the compile's warnings."""
     program, plan, trt = source.program, placed.plan, request.build.trt
-    signature = Signature.of(lowered.gm, program)
+    signature = Signature.of(lowered.gm, program, request.build.spans)
     placed.split.warn()
     warn_recovered(plan.recovered)
     signature.warn_unbounded()
+    warn_narrowed(program, request.build.spans)
     origins = find_origins(program, lowered.gm)
     for entry in plan.healed:
         if entry.node in origins and entry.nodes:
@@ -208,4 +214,5 @@ def assemble(
         runtime_flags=tuple(name for name in engine_module.RUNTIME_SETTINGS if getattr(trt, name)),
         ranks=asdict(request.peers.link) if request.peers.link else None,
         stats=stats,
+        traced_on_cpu=gpu_of(program) is None,
     )

@@ -9,8 +9,10 @@ import torch
 from torch import fx, nn
 
 from trtsplit.common import torch_private as private
+from trtsplit.converters.engines.boundary import Boundary, current
 from trtsplit.errors import SettingsError
 from trtsplit.partitioners.plan import Segment
+from trtsplit.runtime.devices import call_with_copies
 from trtsplit.runtime.parts import Parts
 
 # Inductor would reorder these or draw other numbers than eager, so their segments stay eager.
@@ -23,13 +25,13 @@ Runner = Callable[[Parts, Segment], nn.Module]
 
 def runner(parts: Parts, segment: Segment, backend: str | None) -> nn.Module:
     """What runs ``segment`` on this host: a module that is called like the segment's own."""
-    child = parts.split.get_submodule(segment.name)
+    child = private.fetch(parts.split, segment.name)
     if segment.engine and parts.runs_engines and parts.device is not None:
         from trtsplit.converters.engines.engine_module import EngineModule
 
-        return EngineModule(
-            parts.plan, segment, parts.engines[segment.name], parts.device, parts.runtime_flags
-        )
+        boundary = Boundary(parts.plan, segment, parts.engines[segment.name], parts.device, child)
+        return EngineModule(boundary, parts.runtime_flags)
+    child = parts.on_device(child)
     causes = {cause.kind for name in segment.nodes for cause in parts.plan.node(name).causes}
     if backend == "inductor" and not segment.engine and causes.isdisjoint(_EAGER_ONLY):
         return _Inductor(child)
@@ -48,29 +50,28 @@ class _Inductor(nn.Module):
 
 def link(parts: Parts, children: Mapping[str, nn.Module]) -> fx.GraphModule:
     """The split graph with flat inputs and outputs, calling ``children`` for its segments."""
-    program = private.copy_module(parts.split)
+    program = private.copy_module(parts.on_device(parts.split, children=False))
     private.use_flat_calls(program.graph)
     for name, child in children.items():
         private.attach(program, name, child)
     return program
 
 
-def run_on(device: torch.device | None, program: Callable[..., Any], inputs: list[Any]) -> Any:
-    """Run on ``device``. If the inputs are on the CPU, results and writes to them come back there."""
-    visitors = [
-        i for i, x in enumerate(inputs) if device and isinstance(x, torch.Tensor) and x.device != device
-    ]
-    if not visitors or any(isinstance(x, torch.Tensor) and x.device == device for x in inputs):
+def run_on(parts: Parts, program: Callable[..., Any], inputs: list[Any]) -> Any:
+    """Run on the model's GPU. If no input is there, the results come back to where the inputs are."""
+    device, on_cpu = parts.device, parts.plan.on_cpu
+    if device is None:
         return program(*inputs)
-    with torch.inference_mode(False), torch.no_grad():
-        moved = [x.to(device) if i in visitors else x for i, x in enumerate(inputs)]
-    before = [private.version_of(moved[i]) for i in visitors]
-    results = program(*moved)
-    for i, version in zip(visitors, before):
-        if private.version_of(moved[i]) != version:
-            inputs[i].copy_(moved[i])
-    home = inputs[visitors[0]].device
-    return [result.to(home) if isinstance(result, torch.Tensor) else result for result in results]
+    places = {i: x.device for i, x in enumerate(inputs) if torch.is_tensor(x) and i not in on_cpu.inputs}
+    home = device if device in places.values() else next(iter(places.values()), device)
+    with current(device):
+        results = call_with_copies(program, inputs, {i: device for i in places if places[i] != device})
+    if home == device and not on_cpu.outputs:
+        return results
+    return [
+        x.to("cpu" if i in on_cpu.outputs else home) if torch.is_tensor(x) and x.device == device else x
+        for i, x in enumerate(results)
+    ]
 
 
 def check_backend(backend: Any) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_private import pytree
-from trtsplit.converters.engines.profiles import DEFAULT_MAX_SIZE, symbol_span
 from trtsplit.converters.lowering.shielding import effectful
+from trtsplit.converters.spans import DEFAULT_MAX_SIZE, Spans, declared_spans, extremes, linear
 from trtsplit.errors import ModelError
 from trtsplit.runtime.guards import check_guards, guards_of
 
@@ -30,6 +31,10 @@ class Size(NamedTuple):
     least: int
     most: int
     bounded: bool = True
+    #: Why a smaller size is refused, though it may have been declared.
+    why: str = ""
+    #: The least and greatest size in each profile, if there are several.
+    profiles: tuple[tuple[int, int], ...] = ()
 
 
 class Input(NamedTuple):
@@ -53,14 +58,20 @@ class Signature:
     guards: tuple[str, ...] = ()
 
     @staticmethod
-    def of(gm: fx.GraphModule, program: ExportedProgram) -> Signature:
-        """``gm`` is ``program``'s module, lowered or not."""
+    def of(gm: fx.GraphModule, program: ExportedProgram, spans: Sequence[Spans] = ()) -> Signature:
+        """``gm`` is ``program``'s module, lowered or not. Without ``spans``, all that torch takes is taken."""
+        spans = spans or [
+            {
+                name: s._replace(least=0) if 0 < s.least <= 2 else s
+                for name, s in declared_spans(program).items()
+            }
+        ]
         inputs = []
         for node in gm.graph.find_nodes(op="placeholder"):
             value = node.meta.get("val")
             if isinstance(value, torch.Tensor):
-                inputs.append(Input(node.name, value.dtype, tuple(map(_size, value.shape))))
-            elif isinstance(value, torch.SymInt) and isinstance(size := _size(value), Size):
+                inputs.append(Input(node.name, value.dtype, tuple(_size(n, spans) for n in value.shape)))
+            elif isinstance(value, torch.SymInt) and isinstance(size := _size(value, spans), Size):
                 inputs.append(Input(node.name, None, (size,)))
             else:
                 inputs.append(
@@ -102,11 +113,31 @@ class Signature:
         if problem:
             raise ModelError(f"The model was compiled for the arguments ({', '.join(names)}), but {problem}.")
         self._check(flat)
+        if self._profiled:
+            self._check_profiles(flat)
         self._check_assumptions(flat)
         return flat
 
     def unflatten(self, results: Any) -> Any:
         return pytree.tree_unflatten(list(results), self.out_spec)
+
+    @cached_property
+    def _profiled(self) -> list[tuple[int, int, Size]]:
+        """The sizes that differ between profiles, each after its input's number and its dimension."""
+        return [
+            (index, dim, size)
+            for index, entry in enumerate(self.inputs)
+            for dim, size in enumerate(entry.sizes)
+            if isinstance(size, Size) and size.profiles
+        ]
+
+    def _check_profiles(self, flat: list[Any]) -> None:
+        actual = [flat[i].shape[dim] if self.inputs[i].dtype else flat[i] for i, dim, _ in self._profiled]
+        profiles = list(zip(*(size.profiles for _, _, size in self._profiled)))
+        if not any(all(low <= n <= high for n, (low, high) in zip(actual, ends)) for ends in profiles):
+            places = ", ".join(f"{self.inputs[i].name}[{dim}]" for i, dim, _ in self._profiled)
+            allowed = " or ".join(f"({', '.join(f'{a}..{b}' for a, b in ends)})" for ends in profiles)
+            raise ModelError(f"No profile fits: the sizes ({places}) must be {allowed}, not {tuple(actual)}.")
 
     def _check_assumptions(self, flat: list[Any]) -> None:
         if self.guards:
@@ -139,9 +170,15 @@ class Signature:
                 found = (
                     f"{value.dtype}{list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
                 )
+                whys = [
+                    s.why
+                    for n, s in zip(actual or (), sizes)
+                    if isinstance(s, Size) and s.why and n < s.least
+                ]
                 raise ModelError(
                     f"The input {name} must be {dtype or 'an int in '}[{', '.join(map(_show, sizes))}], not {found}. "
-                    "Compile again with such an example, or with dynamic_shapes."
+                    + (f"Its declared range was narrowed because {whys[0]}. " if whys else "")
+                    + f"Compile again with such an example{'' if whys else ', or with dynamic_shapes'}."
                 )
             for number, size in zip(actual, sizes):
                 if isinstance(size, Size):
@@ -170,17 +207,29 @@ def _show(size: int | Size) -> str:
     return f"{size.least}..{size.most}" if isinstance(size, Size) else str(size)
 
 
-def _size(size: Any) -> int | Size:
+def _size(size: Any, spans: Sequence[Spans]) -> int | Size:
     ranges = {} if isinstance(size, int) else private.symbol_ranges(size)
     if not ranges:
         return int(size)
     expression = private.expression(size)
-    ends = [
-        int(expression.xreplace({s: symbol_span(*known)[i] for s, known in ranges.items()})) for i in (0, 2)
-    ]
-    bounded = all(high.is_Integer for _, high, _ in ranges.values())
-    symbol = next(iter(ranges))
-    offset, scale = expression.xreplace({symbol: 0}), expression.coeff(symbol)
-    if len(ranges) == 1 and scale.is_Integer and scale and expression == scale * symbol + offset:
-        return Size(str(symbol), int(scale), int(offset), min(ends), max(ends), bounded)
-    return Size(str(expression), 1, 0, min(ends), max(ends), bounded)
+
+    def ends(profile: Spans, symbol: Any) -> tuple[int, int]:
+        """Lowering may have assumed more of a symbol than export did."""
+        (low, high, _), span = ranges[symbol], profile[str(symbol)]
+        return int(max(span.least, low)) if low > 2 else span.least, int(min(span.most, high))
+
+    symbols = sorted(ranges, key=str)
+    each = [extremes(expression, tuple((s, ends(profile, s)) for s in symbols)) for profile in spans]
+    symbol, scale, offset = linear(expression) or (expression, 1, 0)
+    return Size(
+        str(symbol),
+        scale,
+        offset,
+        min(least for least, _ in each),
+        max(most for _, most in each),
+        all(
+            high.is_Integer or spans[0][str(s)].most < DEFAULT_MAX_SIZE for s, (_, high, _) in ranges.items()
+        ),
+        next((why for profile in spans for s in symbols if (why := profile[str(s)].why)), ""),
+        tuple(each) if len(set(each)) > 1 else (),
+    )

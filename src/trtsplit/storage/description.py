@@ -27,7 +27,7 @@ def describe(parts: Parts, bare: Collection[str] = ()) -> tuple[dict[str, Any], 
             )
         return tensors.setdefault(id(tensor), (f"t{len(tensors)}", path, tensor))[0]
 
-    graph = codec.encode_graph(parts.split, parts.device, store, bare)
+    graph = codec.encode_graph(parts.split, parts.home, store, bare)
     signature = parts.signature
     description = {
         "graph": graph,

@@ -69,7 +69,7 @@ def _read(snapshot: files.Snapshot) -> Parts:
         with torch.inference_mode(False):
             weights = WeightsFile(file(files.WEIGHTS))
             tensors = {
-                key: weights.tensor(key, codec.decode(entry["dtype"]), entry["shape"]).to(device)
+                key: weights.tensor(key, codec.decode(entry["dtype"]), entry["shape"])
                 for key, entry in description["tensors"].items()
             }
             return assemble(
@@ -114,8 +114,9 @@ def check_compatible(
         raise FolderError(f"its engines were built for {manifest.platform}, not {host.platform_name()}.")
     here, targets = f"{capability[0]}.{capability[1]}", manifest.target_compute_capabilities
     by_default = capability in ((8, 0), (8, 6), (8, 9)) or capability >= (12, 0)
-    if library == "tensorrt_rtx" and not (here in targets if targets else by_default):
+    # Standard TensorRT records no target where its engines suit many GPUs.
+    if not (here in targets if targets else by_default or library == "tensorrt"):
         raise FolderError(
             f"its engines are for compute capability {', '.join(targets) or '8.0, 8.6, 8.9, 12.0 and later'}, "
-            f"and this GPU has {here}. Compile again for it, with target_compute_capabilities or standard TensorRT."
+            f"and this GPU has {here}. Compile again on a host that has such a GPU."
         )

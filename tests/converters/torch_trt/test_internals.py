@@ -6,10 +6,8 @@ import pytest
 import torch
 
 import trtsplit
-from tests.cases import CASES, Fn, rnd
+from tests.cases import Fn, rnd
 from tests.support import lowered
-from trtsplit.converters.engines.engine import Engine
-from trtsplit.converters.engines.engine_module import EngineModule
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.converters.verdicts.support import TensorRTSupport
@@ -55,23 +53,6 @@ def test_an_engine_never_updates_its_input_in_place():
     assert internals.NO_ALIAS_KEY in inspect.getsource(
         internals._from("dynamo.conversion.impl.slice_scatter")
     )
-
-
-def test_the_runtime_module_takes_our_engines():
-    """Up to the point where the engine is loaded, which needs a GPU."""
-    model, args, shapes, forced, _ = CASES["tuple_halves_far_apart"]()
-    compiled = trtsplit.compile(
-        model, (args[0].double(),), torch_executed_ops=forced, min_block_size=1, truncate_double=True
-    )
-    segment = compiled.plan.engines[0]
-    with host.session():
-        module = EngineModule(
-            compiled.plan, segment, Engine(compiled.engines[segment.name]), torch.device("cpu"), []
-        )
-    assert isinstance(module.runtime, internals.TorchTensorRTModule) and module.runtime.engine is None
-    assert module.runtime.output_binding_names == ["output0", "output1"] and shapes is None
-    assert module.bind(args[0].double()).dtype == torch.float32 and module.bind(3).tolist() == [3]
-    assert [result.dtype for result in module.unbind((args[0], args[0]))] == [torch.float64] * 2
 
 
 def test_python_numbers_are_marked_where_the_converters_look_for_marks():

@@ -6,6 +6,7 @@ may differ. Small tensors share a message, and large ones go in pieces to bound 
 
 import contextlib
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from trtsplit.distributed import torch_private
+from trtsplit.distributed.ranks import device_of, meet
 from trtsplit.distributed.transport.description import MAX_BYTES, Manifest
 from trtsplit.errors import ModelError, SettingsError
 from trtsplit.runtime.weight_watch import note_written
@@ -27,6 +29,7 @@ MESSAGE_BYTES = 4 << 20
 MESSAGE_TENSORS = 512  # so that one end unpacks while the other packs
 IN_FLIGHT = 256
 STAGED_IN_FLIGHT = 8  # a message that needs a buffer of its own waits for a shorter queue
+_BEFORE_WATCHDOG = 0.8
 _TAG = 0x7472  # keeps these messages apart from the caller's own on gloo
 _MAGIC = int.from_bytes(b"trtspl\x00\x01", "big")
 
@@ -53,13 +56,15 @@ class Link:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not (isinstance(seconds, int | float) and 0.001 <= seconds <= 1e9):
             raise SettingsError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        self.timeout = (
-            torch_private.group_timeout(self.group) if seconds is None else timedelta(seconds=seconds)
-        )
+        limit = torch_private.group_timeout(self.group)
+        self.timeout = limit if seconds is None else timedelta(seconds=seconds)
         self.peer = members.index(peer)
-        backends = dict(entry.split(":") for entry in dist.get_backend_config(self.group).split(","))
-        on_gpu = backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available()
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.device = device_of(self.group)
+        # NCCL's watchdog ends the process when a message outlasts the group's timeout, so give up sooner.
+        self.watched = self.device.type == "cuda"
+        if self.watched:
+            self.timeout = min(self.timeout, limit * _BEFORE_WATCHDOG)
+        self._met = False
         self.written = 0  # how many tensors of the caller's have been opened to the peer
         self.landed = False  # whether any data is known to have reached them
         self._pending: deque[tuple[Any, Tensor, Callable[[], Any] | None]] = deque()
@@ -77,11 +82,18 @@ class Link:
     def _post(self, call: Any, data: Tensor, then: Callable[[], Any] | None = None) -> None:
         self._make_room(IN_FLIGHT)
         with _peer_errors():
+            if self.watched and not self._met:  # NCCL's first message blocks for good if nobody answers
+                self._met = meet(self.group, self.peer, self.timeout.total_seconds())
+                if not self._met:
+                    raise LinkError("it never joined the transfer")
             self._pending.append((call([data.view(-1).view(torch.uint8)], self.peer, _TAG), data, then))
 
     def _wait(self) -> None:
         work, _, then = self._pending.popleft()
         with _peer_errors():
+            if self.watched and not completes(work, self.timeout.total_seconds()):
+                self.group.abort()
+                raise LinkError("a message didn't arrive")
             if not work.wait(self.timeout):
                 raise LinkError("the transfer was aborted")
         if then:
@@ -171,6 +183,17 @@ class Link:
         if theirs:
             self.mark(tensors)
         torch_private.copy_from_flat(tensors, packed)
+
+
+def completes(work: Any, seconds: float) -> bool:
+    """Whether ``work`` ends in time. Unlike a ``wait`` that times out, asking doesn't alarm NCCL's watchdog."""
+    start = time.monotonic()
+    while not work.is_completed():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        time.sleep(min(waited / 8, 0.05))
+    return True
 
 
 @contextlib.contextmanager
