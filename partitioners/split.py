@@ -39,9 +39,14 @@ class Split:
             return describe(self.reading, self.placement, self.boundaries, self.options)
 
     def warn(self) -> None:
-        """Tell the user of selectors that match nothing, and why there is no engine if there is none."""
+        """Tell the user of selectors that match nothing, of a proof given up, and why there is no engine."""
         self.reading.warn_unmatched()
         if self.placement.engine_count:
+            if self.placement.proven is False:
+                log.warning(
+                    "The global partitioner gave up its proof: the plan is valid, but one with less engine "
+                    "I/O may exist."
+                )
             return
         reasons, roles = self.placement.reasons, self.reading.table.roles
         computing = [reason for row, reason in reasons.items() if roles[row] == COMPUTE]

@@ -1,4 +1,4 @@
-"""The integer program for least engine I/O, and its solution by HiGHS.
+"""The integer program for least engine I/O.
 
 For each free unit and each level of its window but the first, a 0/1 variable says "at this level
 or later". A tensor pays once for leaving its engine and once for each other engine that reads it.
@@ -10,19 +10,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import accumulate
-from math import gcd
 from typing import NamedTuple
 
+from trtsplit.partitioners.placement.solver import ONE, Row, Solver
 from trtsplit.partitioners.placement.units import Problem, Value
 
 MAX_VARIABLES = 40_000  # for the whole graph, counting equal parts once
 MAX_CHOICES = 60_000  # of a later level for a unit, in all the programs that are written out
-MAX_BRANCHING_VARIABLES = 6_000  # for a part whose relaxation isn't whole already
-MAX_SIMPLEX_ITERATIONS = 100_000
-MAX_BRANCHES = 200
 
-_ONE = -1  # the column of a constant term
 Terms = list[tuple[int, int]]  # (column, coefficient)
 
 
@@ -42,7 +37,9 @@ class _Part:
     missing: dict[int, int] = field(default_factory=dict)  # engine level -> ops that it still needs
 
 
-def choose_levels(problem: Problem, windows: Windows, block_size: int) -> tuple[list[int], bool]:
+def choose_levels(
+    problem: Problem, windows: Windows, block_size: int, solver: Solver
+) -> tuple[list[int], bool]:
     """The levels with the least engine I/O, and whether that is proven."""
     levels, proven, budget = list(windows.first), True, MAX_VARIABLES
     choices_left = MAX_CHOICES
@@ -57,7 +54,7 @@ def choose_levels(problem: Problem, windows: Windows, block_size: int) -> tuple[
             key = (tuple(program.costs), tuple(program.rows))
             if key not in solved and len(program.costs) <= budget:
                 budget -= len(program.costs)
-                solved[key] = program.solve()
+                solved[key] = solver.solve(program.costs, program.rows)
             solution, exact = solved.get(key, (None, False))
         proven &= exact
         choices = [] if exact else [{unit: side[unit] for unit in part.units} for side in windows]
@@ -140,7 +137,7 @@ class _Program:
     def __init__(self, problem: Problem, windows: Windows, part: _Part) -> None:
         self.first, self.last = windows
         self.costs: list[int] = []
-        self.rows: list[tuple[tuple[int, int], ...]] = []
+        self.rows: list[Row] = []
         self.start: dict[int, int] = {}
         for unit in part.units:
             self.start[unit] = len(self.costs)
@@ -156,7 +153,7 @@ class _Program:
             self.charge(value)
         penalty = sum(self.costs) + 1  # a full engine comes before any saving in bytes
         for level, needed in part.missing.items():
-            terms = [(self.column(penalty), needed), (_ONE, -needed)]
+            terms = [(self.column(penalty), needed), (ONE, -needed)]
             for unit in part.units:
                 terms += self.at_level(unit, level, problem.ops[unit])
             self.require(terms)
@@ -168,7 +165,7 @@ class _Program:
     def from_level(self, unit: int, level: int, factor: int = 1) -> Terms:
         """``factor`` if ``unit`` is at ``level`` or later."""
         if level <= self.first[unit]:
-            return [(_ONE, factor)]
+            return [(ONE, factor)]
         if level > self.last[unit]:
             return []
         return [(self.start[unit] + (level - self.first[unit] - 1) // 2, factor)]
@@ -183,7 +180,7 @@ class _Program:
         row: dict[int, int] = {}
         for column, factor in terms:
             row[column] = row.get(column, 0) + factor
-        if row.get(_ONE, 0) + sum(f for column, f in row.items() if f < 0 and column != _ONE) < 0:
+        if row.get(ONE, 0) + sum(f for column, f in row.items() if f < 0 and column != ONE) < 0:
             self.rows.append(tuple(item for item in row.items() if item[1]))
 
     def charge(self, value: Value) -> None:
@@ -217,41 +214,3 @@ class _Program:
             steps = (self.last[unit] - self.first[unit]) // 2
             chosen[unit] = self.first[unit] + 2 * sum(solution[start : start + steps])
         return chosen
-
-    def solve(self) -> tuple[list[bool] | None, bool]:
-        """The best solution found, if any, and whether it is optimal."""
-        import highspy
-
-        count, scale = len(self.costs), gcd(*self.costs) or 1
-        rows = [[term for term in row if term[0] != _ONE] for row in self.rows]
-        model = highspy.HighsLp()
-        model.num_col_, model.num_row_ = count, len(rows)
-        model.col_cost_ = [cost / scale for cost in self.costs]
-        model.col_lower_, model.col_upper_ = [0.0] * count, [1.0] * count
-        model.row_lower_ = [-float(dict(row).get(_ONE, 0)) for row in self.rows]
-        model.row_upper_ = [highspy.kHighsInf] * len(rows)
-        model.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
-        model.a_matrix_.start_ = [0, *accumulate(map(len, rows))]
-        model.a_matrix_.index_ = [column for row in rows for column, _ in row]
-        model.a_matrix_.value_ = [float(factor) for row in rows for _, factor in row]
-
-        def run(**options: object) -> tuple[list[float] | None, bool]:
-            solver = highspy.Highs()
-            for name, setting in {"output_flag": False, "parallel": "off", **options}.items():
-                solver.setOptionValue(name, setting)
-            solver.passModel(model)
-            solver.run()
-            feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
-            optimal = solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
-            return (list(solver.getSolution().col_value) if feasible else None), optimal
-
-        found, optimal = run(solver="simplex", simplex_iteration_limit=MAX_SIMPLEX_ITERATIONS)
-        if found is None or not optimal:
-            return None, False
-        if any(1e-6 < x < 1 - 1e-6 for x in found):
-            if count > MAX_BRANCHING_VARIABLES:
-                # Every row on levels is a difference of two columns, so one threshold keeps them all.
-                return [x > 0.5 + 1e-4 for x in found], False
-            model.integrality_ = [highspy.HighsVarType.kInteger] * count
-            found, optimal = run(mip_rel_gap=0.0, mip_max_nodes=MAX_BRANCHES)
-        return (None, False) if found is None else ([x > 0.5 for x in found], optimal)

@@ -3,7 +3,7 @@
 Longest paths give each unit a window of levels that keeps the fewest engines. HiGHS then picks
 the levels with the least engine I/O, and fills engines up to ``min_block_size``. Engines that
 can't be filled lose the units that force them to exist, and the graph is placed again.
-This module and ``program`` share no placement code with the walk, whose fallback they are.
+This module and ``global_ilp`` share no placement code with the fast partitioner, so they can stand in for it.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from itertools import accumulate
 
 from trtsplit.partitioners.placement.global_ilp import Windows, choose_levels
+from trtsplit.partitioners.placement.solver import Solver
 from trtsplit.partitioners.placement.units import Problem
 
 # Unit visits to spend on giving up one piece at a time, before giving up all small engines at once.
@@ -19,7 +20,7 @@ _CAREFUL_WORK = 60_000
 _BULK_ROUNDS = 6
 
 
-def place_globally(problem: Problem, block_size: int) -> tuple[list[int], bool]:
+def place_globally(problem: Problem, block_size: int, solver: Solver) -> tuple[list[int], bool]:
     """A level for each unit, and whether its engine I/O is proven least among fewest-engine plans."""
     engine = list(problem.engine)
     careful = min(_CAREFUL_WORK // max(len(engine), 1), 64)
@@ -27,7 +28,7 @@ def place_globally(problem: Problem, block_size: int) -> tuple[list[int], bool]:
         windows = _windows(problem, engine)
         short = _unfillable(problem, windows, block_size)
         if not short:
-            levels, proven = choose_levels(problem, windows, block_size)
+            levels, proven = choose_levels(problem, windows, block_size, solver)
             short = _small_engines(problem, levels, block_size)
             if not short:
                 return levels, proven

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from trtsplit.errors import FullCompilationError, SettingsError
 from trtsplit.partitioners.placement import limits
@@ -11,9 +14,13 @@ from trtsplit.partitioners.placement.fast_refine import refine
 from trtsplit.partitioners.placement.fast_walk import walk
 from trtsplit.partitioners.placement.global_search import place_globally
 from trtsplit.partitioners.placement.options import Options
+from trtsplit.partitioners.placement.ranking import Rank, rank
+from trtsplit.partitioners.placement.solver import Solver
 from trtsplit.partitioners.placement.table import CONSTANT, Block, Cause, Table
 from trtsplit.partitioners.placement.units import NO_COMPUTE, Problem, constrain
 from trtsplit.partitioners.placement.validate import validate
+
+log = logging.getLogger("trtsplit")
 
 #: Gives a level for each unit, and whether engine I/O is proven least (None if it doesn't try).
 Placer = Callable[[Problem, int], tuple[list[int], bool | None]]
@@ -44,11 +51,82 @@ def place(table: Table, options: Options) -> Placement:
 
 
 def propose(table: Table, options: Options) -> Placement:
-    placer: Placer = place_fast if options.use_fast_partitioner else place_globally
     problem = constrain(table, options)
+    if options.max_engine_bytes is not None:
+        problem = problem.without(limits.too_heavy(problem, options.max_engine_bytes))
+    fast = options.use_fast_partitioner
+    found = _within_limits(problem, options, place_fast) if fast else _best_of_both(problem, options)
+    blocks = problem.blocks(found.levels)
+    reasons = {
+        row: table.causes[row][0] if row in table.causes else found.reasons[problem.unit_of[row]]
+        for block in blocks
+        if not block.engine
+        for row in block.nodes
+    }
+    if options.require_full_compilation and reasons:
+        lines = "".join(f"\n  {table.names[row]}: {reason.text}" for row, reason in sorted(reasons.items()))
+        raise FullCompilationError(
+            f"require_full_compilation=True, but {len(reasons)} node(s) can't run in TensorRT:{lines}"
+        )
+    return Placement(blocks, reasons, "fast" if fast else "global", found.proven)
+
+
+class _Levels(NamedTuple):
+    levels: list[int]
+    #: Why each unit in PyTorch is there.
+    reasons: dict[int, Cause]
+    proven: bool | None
+
+
+def _best_of_both(problem: Problem, options: Options) -> _Levels:
+    """The global partitioner's levels, unless the fast one's methods lead to better.
+
+    They may where the solver ran out of work, and where ops had to be given up, since both choose those by
+    heuristics. The global partitioner also stands in when the fast one is broken, so such a failure is ignored.
+    """
+    table, placer = problem.table, partial(place_globally, solver=Solver())
+
+    def ranked(found: _Levels) -> Rank:
+        return rank(table, problem.blocks(found.levels), options)
+
+    def consider(found: _Levels) -> None:
+        validate(table, problem.blocks(found.levels), options)
+        candidates.append(found)
+
+    candidates: list[_Levels] = []
+    try:
+        own = _within_limits(problem, options, placer)
+    except SettingsError:  # the fast one's engines may be cut into fewer pieces
+        return _within_limits(problem, options, place_fast)._replace(proven=False)
+    candidates.append(own)
+    try:
+        fast = _within_limits(problem, options, place_fast)._replace(proven=False)
+        same_ops = fast.reasons.keys() == own.reasons.keys()
+        if own.proven and same_ops and options.max_engine_bytes is None:
+            return own
+        consider(fast)
+        if not same_ops and ranked(fast)[:3] <= ranked(own)[:3]:
+            consider(_within_limits(problem.without(fast.reasons), options, placer))
+        for found in [c for c in candidates if not c.proven and c is not fast]:
+            if options.max_engine_bytes is None:
+                consider(found._replace(levels=refine(problem, _closed_up(found.levels), options.block_size)))
+    except Exception:
+        log.debug("The fast partitioner's plan can't be compared with the global one's:", exc_info=True)
+    return min(candidates, key=lambda found: (ranked(found), not found.proven))
+
+
+def _closed_up(levels: list[int]) -> list[int]:
+    """The same segments, with no engine level left empty."""
+    renumbered, engines = {}, 0
+    for level in sorted(set(levels)):
+        renumbered[level] = 2 * engines + level % 2
+        engines += level % 2
+    return [renumbered[level] for level in levels]
+
+
+def _within_limits(problem: Problem, options: Options, placer: Placer) -> _Levels:
+    """What ``placer`` gives, cut to ``max_engine_bytes`` and thinned to ``max_engines``."""
     byte_limit, most = options.max_engine_bytes, options.max_engines
-    if byte_limit is not None:
-        problem = problem.without(limits.too_heavy(problem, byte_limit))
 
     def solve(problem: Problem) -> tuple[list[int], bool | None]:
         levels, proven = placer(problem, options.block_size)
@@ -72,21 +150,7 @@ def propose(table: Table, options: Options) -> Placement:
         levels, proven = solve(problem)  # what is left may merge, and has new boundaries
         if _engines(levels) > most or _dropped(problem, levels, cause):
             levels, proven = kept, None if proven is None else False
-
-    by_unit = problem.reasons | _dropped(problem, levels, _block_cause(options))
-    blocks = problem.blocks(levels)
-    reasons = {
-        row: table.causes[row][0] if row in table.causes else by_unit[problem.unit_of[row]]
-        for block in blocks
-        if not block.engine
-        for row in block.nodes
-    }
-    if options.require_full_compilation and reasons:
-        lines = "".join(f"\n  {table.names[row]}: {reason.text}" for row, reason in sorted(reasons.items()))
-        raise FullCompilationError(
-            f"require_full_compilation=True, but {len(reasons)} node(s) can't run in TensorRT:{lines}"
-        )
-    return Placement(blocks, reasons, "fast" if options.use_fast_partitioner else "global", proven)
+    return _Levels(levels, problem.reasons | _dropped(problem, levels, _block_cause(options)), proven)
 
 
 def fewest_engines(table: Table, blocks: list[Block], options: Options) -> int:

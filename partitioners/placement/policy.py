@@ -45,7 +45,8 @@ def useless_rewrites(
         if not block.engine:  # a rewrite's view of its input may well stay there
             useless |= computing
         elif made:
-            others = sum(table.roles[row] == COMPUTE and row not in origin for row in block.nodes)
+            own = [row for row in block.nodes if table.roles[row] == COMPUTE and row not in origin]
+            others = sum(table.counts_as.get(row, 1) for row in own)
             if others + len(computing) < block_size and not any(map(has_flops, made)):
                 useless.update(origin[row] for row in made)
     return useless

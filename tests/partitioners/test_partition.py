@@ -20,6 +20,7 @@ from tests.support import (
     engine_ops,
     isolate_engines,
 )
+from tests.tools.plans import plan_of
 from trtsplit.partitioners.analysis import reader
 
 X = (rnd(4, 4),)
@@ -218,3 +219,12 @@ def write_through_reshape(x):
 )
 def test_ops_that_depend_on_strides_behave_as_in_eager(fn, trace, split):
     assert_matches(split(trace(fn), lambda node: not_tanh(node) and node.name != "view")[0], fn, X)
+
+
+def test_the_global_partitioner_says_when_it_gives_up_its_proof(monkeypatch, warnings_logged):
+    def proven():
+        return plan_of("relu erfinv relu", "tanh neg", use_fast_partitioner=False).proven
+
+    assert proven() and not warnings_logged()
+    monkeypatch.setattr("trtsplit.partitioners.placement.solver.MAX_SIMPLEX_WORK", 0)
+    assert proven() is False and "gave up its proof" in warnings_logged()[0]

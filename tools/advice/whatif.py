@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ from trtsplit.errors import TrtsplitError
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.place import Placement, propose
 from trtsplit.partitioners.placement.policy import mark_inputless, useless_rewrites, wants_rewrite
+from trtsplit.partitioners.placement.ranking import engine_io_bytes
 from trtsplit.partitioners.placement.table import (
     COMPUTE,
     CONSTANT,
-    SIZE,
     VIEW,
     Cause,
     Table,
@@ -145,17 +145,5 @@ def _measure(table: Table, placement: Placement) -> Outcome:
         ops_left,
         (ops - ops_left) / ops if ops else 1.0,
         (flops - flops_left) / flops if flops else None,
-        sum(table.nbytes[row] for row in _engine_io(table, placement)),
+        engine_io_bytes(table, placement.blocks),
     )
-
-
-def _engine_io(table: Table, placement: Placement) -> Iterable[int]:
-    leaving = set(table.inputs[-1]) if table.inputs else set()
-    made: set[int] = set()
-    for block in placement.blocks:
-        entering = {used for row in block.nodes for used in table.inputs[row]}.difference(block.nodes)
-        leaving |= entering
-        if block.engine:
-            made.update(block.nodes)
-            yield from (row for row in entering if table.roles[row] not in (CONSTANT, SIZE))
-    yield from leaving & made

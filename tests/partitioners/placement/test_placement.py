@@ -6,7 +6,8 @@ import random
 import pytest
 
 from trtsplit import FullCompilationError, PlanError, SettingsError
-from trtsplit.partitioners.placement import global_ilp
+from trtsplit.partitioners.placement import global_ilp, solver
+from trtsplit.partitioners.placement import place as placing
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.place import fewest_engines, place
 from trtsplit.partitioners.placement.table import (
@@ -153,6 +154,63 @@ def test_past_its_work_limit_global_gives_a_valid_unproven_plan(monkeypatch):
     bounded = place(table, Options(use_fast_partitioner=False, min_block_size=1))
     assert (exact.proven, bounded.proven) == (True, False)
     assert bounded.engine_count == exact.engine_count and cost(table, bounded) >= cost(table, exact)
+
+
+def standing(table, placement):
+    """The documented ranking: most ops in TensorRT, fewest engines, least engine I/O."""
+    return (-sum(table.roles[row] == COMPUTE for row in in_engines(placement)), *cost(table, placement))
+
+
+@pytest.mark.parametrize("starved", [False, True])
+def test_global_is_never_worse_than_fast(starved, monkeypatch):
+    if starved:
+        monkeypatch.setattr(solver, "MAX_SIMPLEX_WORK", 0)
+    better = 0
+    for seed in range(150):
+        rng = random.Random(seed)
+        table = random_table(seed, 45, reach=rng.choice([4, 10, 25]))
+        for row in rng.sample(range(1, 46), rng.choice([0, 12])):
+            table.roles[row] = VIEW
+        settings = {"min_block_size": rng.choice([1, 2, 3, 5, 9]), "max_engines": rng.choice([None, None, 2])}
+        fast, best = (standing(table, placement) for placement in both(table, **settings))
+        assert best <= fast, seed
+        better += best < fast
+    assert better > 5
+
+
+def random_adds(seed, count, sizes):
+    """Each reads two of the last 60 nodes, and a tenth are unsupported."""
+    rng = random.Random(seed)
+    rows = []
+    for row in range(1, count + 1):
+        inputs = sorted({rng.randrange(max(0, row - 60), row) for _ in range(2)})
+        rows.append((inputs, rng.choice(sizes), rng.random() >= 0.1))
+    return make_table(rows)
+
+
+def test_global_matches_fast_on_a_graph_too_large_to_solve():
+    table = random_adds(0, 3000, [4, 16, 64, 256])
+    fast, best = both(table, min_block_size=5)
+    assert best.proven is False and standing(table, best) <= standing(table, fast)
+
+
+def test_branching_stops_after_a_counted_amount_of_work(monkeypatch):
+    """This graph needs many rounds of cuts before the first branch."""
+    solvers = []
+    monkeypatch.setattr(solver, "MAX_BRANCHING_WORK", 150_000)
+    monkeypatch.setattr(placing, "Solver", lambda: solvers.append(solver.Solver()) or solvers[-1])
+    table = random_adds(5, 300, [4])
+    first, again = (place(table, Options(use_fast_partitioner=False, min_block_size=1)) for _ in range(2))
+    assert first.proven is False and first.blocks == again.blocks
+    assert 50_000 < solvers[0].branching_work == solvers[1].branching_work < 150_000
+    assert cost(table, first) < cost(table, place(table, Options(min_block_size=1)))
+
+
+def test_global_still_places_when_the_fast_one_is_broken(monkeypatch):
+    table = random_table(1, 60, reach=12)
+    for broken in (lambda problem, size: 1 / 0, lambda problem, size: [1] * len(problem.ops)):
+        monkeypatch.setattr(placing, "walk", broken)
+        assert place(table, Options(use_fast_partitioner=False, min_block_size=3)).engine_count
 
 
 def test_max_engines_keeps_the_most_flops_and_absorbs_free_nodes():
