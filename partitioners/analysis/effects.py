@@ -19,7 +19,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.partitioners.analysis import op_traits, values
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.analysis.strides import MAY_COPY, Strides
-from trtsplit.partitioners.placement.table import CONSTANT, INPUT, OUTPUT, PLACED, Cause, Kind
+from trtsplit.partitioners.placement.table import CONSTANT, INPUT, OUTPUT, PLACED, VIEW, Cause, Kind
 
 _TEXT: dict[Kind, str] = {
     "collective": "{} is a collective, which every rank must reach in the same order",
@@ -73,6 +73,8 @@ def find(reading: Reading, special: list[int]) -> tuple[Reading, Effects]:
             found.writes[row] = targets
         if kind == "random":
             found.draws.append(row)
+        if kind == "collective" and traits.word == "wait_tensor":  # the end of a collective, not another op
+            reading.table.roles[row] = VIEW
         if kind == "mode":
             found.switches.append(row)
         if traits.reads_layout:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -87,7 +88,24 @@ def _source(trace: str) -> tuple[str, str]:
     if not frames:
         return "", ""
     path, line, code = next((frame for frame in reversed(frames) if not _TORCH.search(frame[0])), frames[-1])
-    return f"{path.rpartition('site-packages' + os.sep)[2]}:{line}", code.strip()
+    return f"{portable_path(path)}:{line}", code.strip()
+
+
+@lru_cache(maxsize=1024)
+def portable_path(path: str) -> str:
+    """A source file's name from its top package down, which is the same wherever the code is checked out."""
+    if path.startswith("<"):  # generated code, like <eval_with_key>.12, is numbered by the process
+        return path.partition(">")[0] + ">"
+    *outer, inner = re.split(r"/(?:site|dist)-packages/", path.replace("\\", "/"))
+    if outer:
+        return inner
+    parts = [inner.rpartition("/")[2]]
+    for folder in Path(os.path.abspath(path)).parents:
+        # A checkout's own folder may have any name, even if it is a package too.
+        if not os.path.isfile(folder / "__init__.py") or os.path.exists(folder / ".git"):
+            break
+        parts.append(folder.name)
+    return "/".join(reversed(parts))
 
 
 def graph_digest(reading: Reading) -> str:
