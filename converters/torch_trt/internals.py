@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from trtsplit.common import process
-from trtsplit.converters.torch_trt import host
+from trtsplit.converters.torch_trt import host, user_converters
 
 torch_tensorrt = host.tensorrt_module()
 
@@ -60,6 +60,7 @@ def post_lowering_passes() -> list[Callable[[fx.GraphModule, Any], fx.GraphModul
 
 def converters_for(target: Any) -> list[Any]:
     """The registry's candidates for ``target``, in the order that it tries them."""
+    user_converters.register_waiting()
     found: list[Any] = []
     for registry in REGISTRY.registries:
         entry = registry.get(target, ())

@@ -21,6 +21,7 @@ from trtsplit.errors import (
 
 if TYPE_CHECKING:
     from trtsplit.converters.healing.healer import register_rewrite
+    from trtsplit.converters.torch_trt.user_converters import register_converter
     from trtsplit.model import CompiledModel, load
     from trtsplit.partitioners.plan import Plan
     from trtsplit.partitioners.splitter import FastSplitter
@@ -50,6 +51,7 @@ __all__ = [
     "global_partition",
     "load",
     "partition",
+    "register_converter",
     "register_rewrite",
     "verify",
 ]
@@ -73,6 +75,8 @@ def __getattr__(name: str) -> Any:
         import trtsplit.pipeline.verify as home
     elif name == "register_rewrite":
         import trtsplit.converters.healing.healer as home
+    elif name == "register_converter":
+        import trtsplit.converters.torch_trt.user_converters as home
     elif name == "partition":
         import trtsplit.pipeline.partition as home
     elif name in ("fast_partition", "global_partition", "enable", "disable", "enabled"):

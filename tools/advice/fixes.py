@@ -30,18 +30,9 @@ _EDITS: dict[Kind, tuple[str, str]] = {
 LASTING: frozenset[Kind] = frozenset(("collective", "write", "mode", "alias"))
 
 _CONVERTER = """\
-@dynamo_tensorrt_converter(
-    {target},
-    priority=ConverterPriority.HIGH,
-    supports_dynamic_shapes=True,
-)
+@trtsplit.register_converter("{op}")
 def convert_{word}(ctx, target, args, kwargs, name):
     raise NotImplementedError  # add layers to ctx.net"""
-_CONVERTER_IMPORTS = """\
-import torch
-from torch_tensorrt.dynamo.conversion import (
-    ConverterPriority, dynamo_tensorrt_converter,
-)"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +129,8 @@ def _fix(plan: Plan, kind: Kind, subject: str, rows: Mapping[int, set[Cause]]) -
 def _converter(op: str) -> str:
     parts = op.split(".")
     if len(parts) == 3 and all(re.fullmatch(r"[A-Za-z_]\w*", part, re.ASCII) for part in parts):
-        return _CONVERTER.format(target=f"torch.ops.{op}", word=parts[1].strip("_"))
-    return f"# Register a converter for {op!r} with dynamo_tensorrt_converter."
+        return _CONVERTER.format(op=op, word=parts[1].strip("_"))
+    return f"# Register a converter for {op!r} with trtsplit.register_converter."
 
 
 def settings_for(plan: Plan, fixes: Iterable[Fix]) -> dict[str, Any]:
@@ -159,7 +150,7 @@ def snippet(plan: Plan, fixes: Sequence[Fix]) -> str:
     """Python that makes all of ``fixes``, with the command line's flags in a comment."""
     parts = [fix.code for fix in fixes if fix.code]
     if any(part.startswith("@") for part in parts):
-        parts.insert(0, _CONVERTER_IMPORTS)
+        parts.insert(0, "import trtsplit")
     if settings := settings_for(plan, fixes):
         defaults = vars(Options())
         kept = {name: value for name, value in vars(plan.settings).items() if value != defaults[name]}
