@@ -19,6 +19,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.converters.engines import padding, profiles
 from trtsplit.converters.engines.boundary import current
 from trtsplit.converters.engines.engine import Engine, Fault
+from trtsplit.converters.evaluator.weights import noting_weights
 from trtsplit.converters.layers import catalog
 from trtsplit.converters.torch_trt import internals, runtime
 from trtsplit.converters.torch_trt.internals import trt
@@ -113,7 +114,8 @@ class Network(internals.TRTInterpreter):
                 input_binding_names=[f"input{i}" for i in range(len(self.bindings))],
             )
             self.extra_traceback = False
-            internals.define_network(self)
+            with noting_weights(self.ctx.net) as self.noted_weights:
+                internals.define_network(self)
         if self.faults:
             raise ConversionFailed(list(self.faults.values()))
         self._check_bindings()
