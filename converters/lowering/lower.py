@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,11 +11,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from trtsplit.common import process
 from trtsplit.common import torch_private as private
-from trtsplit.converters.lowering import folding, shielding
+from trtsplit.converters.lowering import folding, passes, shielding, splicing
 from trtsplit.converters.lowering.decompositions import corrected
-from trtsplit.converters.lowering.shielding import is_complex
+from trtsplit.converters.lowering.templates import Declined
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt import lowering as stock
 from trtsplit.errors import BuildError, ModelError, summary
@@ -40,6 +38,8 @@ class Lowered:
     recipe: fx.GraphModule | None = None
     #: Why there is no recipe.
     unrepeatable: str = ""
+    #: Why the whole program had to be traced, if it had.
+    traced_whole: str = ""
 
 
 def decomposition_table(settings: Any, options: Options) -> tuple[dict[Any, Any], tuple[str, ...]]:
@@ -67,136 +67,107 @@ def lower(
     options: Options,
     skip: Collection[str] = (),
     edition: int = EDITION,
+    *,
+    splice: bool = True,
 ) -> Lowered:
-    """Leaves ``program`` as it is. A pass that throws is left out, and the rest start again without it."""
+    """Leaves ``program`` as it is. A pass that throws is left out, and the rest start again without it.
+
+    Without ``splice``, torch traces the whole program. That is slower, and the reference in tests.
+    """
     skipped: list[Recovered] = []
+    prepared = _prepare(program, settings, skipped)
+    table, preserved = decomposition_table(settings, options)
+    first_edition = "the Plan is of the first edition" if edition == 1 else ""
+    source, traced_whole = _decompose(prepared, table, first_edition or ("" if splice else "asked for"))
 
-    def note(name: str, error: BaseException) -> None:
-        log.debug("The lowering pass %s failed:", name, exc_info=error)
-        skipped.append(Recovered("lowering", name, summary(error), "skipped"))
+    steps, fold = passes.chosen(source, skip), passes.Folding()
+    doubt = first_edition or passes.reading_weights(steps, settings)
+    if not first_edition:
+        steps = [fold if step is stock.FOLD_PASS else step for step in steps]
+    gm = _run_passes(source, steps, settings, options, skipped)
+    read = {str(node.target) for node in source.graph.find_nodes(op="get_attr")}
+    shielding.fresh_outputs(gm, read, views=not first_edition)
+    private.copy_calling_convention(source.graph, gm.graph)
 
+    if skipped or len(fold.recipes) > 1:
+        doubt = doubt or "a lowering pass failed or was left out"
+    weights = {
+        name: t for name, t in {**program.constants, **program.state_dict}.items() if torch.is_tensor(t)
+    }
+    recipe = doubt or folding.completed(fold.recipes[0] if fold.recipes else None, gm, weights)
+    if isinstance(recipe, str):
+        return Lowered(private.copy_module(gm), skipped, preserved, None, recipe, traced_whole)
+    return Lowered(private.copy_module(gm), skipped, preserved, recipe, "", traced_whole)
+
+
+def _failed(name: str, error: BaseException) -> Recovered:
+    log.debug("The lowering pass %s failed:", name, exc_info=error)
+    return Recovered("lowering", name, summary(error), "skipped")
+
+
+def _prepare(program: ExportedProgram, settings: Any, skipped: list[Recovered]) -> ExportedProgram:
+    """A copy of ``program`` after the passes that come before decomposition."""
     try:
-        prepared = internals.pre_export_lowering(private.copy_program(program), settings)
+        graph = passes.PassGraph()
+        graph.trusted = all(map(stock.is_stock, stock.pre_lowering_passes()))
+        prepared: ExportedProgram = internals.pre_export_lowering(
+            private.copy_program(program, graph), settings
+        )
     except Exception as error:
-        note("pre_export_lowering", error)
+        skipped.append(_failed("pre_export_lowering", error))
         prepared = private.copy_program(program)
     private.forget_guards(prepared)  # the compiled model checks them; torch fails on those of **kwargs
     shielding.anchor_draws(prepared.graph_module)
+    return prepared
+
+
+def _decompose(
+    program: ExportedProgram, table: dict[Any, Any], trace_whole: str
+) -> tuple[fx.GraphModule, str]:
+    """Splices, unless ``trace_whole`` gives a reason not to or one turns up. Returns that reason too."""
+    if not trace_whole:
+        try:
+            return splicing.decompose(program, table), ""
+        except Exception as error:  # if the program is at fault, the other way fails too and says why
+            trace_whole = summary(error)
+            log.debug("Tracing the whole program: %s", trace_whole, exc_info=not isinstance(error, Declined))
     try:
-        table, preserved = decomposition_table(settings, options)
-        source = private.unlifted(prepared.run_decompositions(table))
+        return private.unlifted(program.run_decompositions(table)), trace_whole
     except Exception as error:
         shared = "expected compiled_fn" in str(error)
         hint = " It writes to a buffer or input that shares memory with another; clone one of them." * shared
         raise ModelError(
             f"The exported model can't be decomposed into ATen ops: {summary(error)}.{hint}"
         ) from error
+
+
+def _run_passes(
+    source: fx.GraphModule, steps: list[Any], settings: Any, options: Options, skipped: list[Recovered]
+) -> fx.GraphModule:
+    """Runs ``steps`` on a copy of ``source``, and again without each that fails."""
     weights = {name: t for name, t in source.state_dict(keep_vars=True).items() if not t.is_inference()}
     versions = {name: private.version_of(tensor) for name, tensor in weights.items()}
-
-    passes = [
-        p
-        for p in internals.post_lowering_passes()
-        if p not in internals.UNWANTED_PASSES and _name(p) not in skip
-    ]
-    if not _suits_complex_pass(source):
-        passes = [p for p in passes if p is not internals.COMPLEX_PASS]
-    recipes: list[fx.GraphModule] = []
-
-    def constant_fold(gm: fx.GraphModule, settings: Any) -> fx.GraphModule:
-        recipes.append(folding.fold(gm))
-        return gm
-
-    doubt = _reads_weights(passes, settings) if edition > 1 else "the Plan is of the first edition"
-    if edition > 1:
-        passes = [constant_fold if p is stock.FOLD_PASS else p for p in passes]
     while True:
-        recipes.clear()
-        gm = private.copy_module(source, _QuietGraph())
+        gm = private.copy_module(source, passes.PassGraph())
         private.use_flat_calls(gm.graph)  # so that a pass which traces it again keeps the outputs flat
         try:
-            gm = shielding.shielded(gm, lambda gm: _run(gm, passes, settings), _forced(gm, options))  # noqa: B023
-            break
-        except _PassFailed as failure:
-            for name, tensor in weights.items():
-                if private.version_of(tensor) != versions[name]:
+            return shielding.shielded(gm, lambda gm: passes.run(gm, steps, settings), _forced(gm, options))  # noqa: B023
+        except passes.PassFailed as failure:
+            name = passes.name_of(failure.culprit)
+            for weight, tensor in weights.items():
+                if private.version_of(tensor) != versions[weight]:
                     raise BuildError(
-                        f"The lowering pass {_name(failure.culprit)} failed after the weight {name} was changed "
+                        f"The lowering pass {name} failed after the weight {weight} was changed "
                         "in place, so the model is damaged. Load it again."
                     ) from failure.__cause__
             if failure.__cause__ is not None:
-                note(_name(failure.culprit), failure.__cause__)
-            passes = [p for p in passes if p is not failure.culprit]
-    shielding.fresh_outputs(
-        gm, {str(node.target) for node in source.graph.find_nodes(op="get_attr")}, edition > 1
-    )
-    private.copy_calling_convention(source.graph, gm.graph)
-    if skipped or len(recipes) > 1:
-        doubt = "a lowering pass failed" if skipped else "constants were folded twice"
-    own = {name: t for name, t in {**program.constants, **program.state_dict}.items() if torch.is_tensor(t)}
-    recipe = doubt or folding.completed(recipes[0] if recipes else None, gm, own)
-    if isinstance(recipe, str):
-        return Lowered(private.copy_module(gm), skipped, preserved, None, recipe)
-    return Lowered(private.copy_module(gm), skipped, preserved, recipe)
-
-
-def _reads_weights(passes: list[Any], settings: Any) -> str:
-    """What, if anything, might shape the graph by the values of the weights."""
-    for step in (*stock.pre_lowering_passes(), *passes, *stock.fold_exclusion_rules()):
-        if step is internals.COMPLEX_PASS or not stock.is_stock(step):
-            return f"the lowering pass {_name(step)} may read weights"
-    if settings.attn_bias_is_causal:
-        return "attn_bias_is_causal looks at the values of a mask"
-    return "autocast is calibrated on the weights" if settings.enable_autocast else ""
-
-
-class _QuietGraph(fx.Graph):
-    """Each pass formats the whole graph for a debug message, whether or not anybody reads it."""
-
-    def __str__(self) -> str:
-        return (
-            super().__str__() if logging.getLogger("torch_tensorrt").isEnabledFor(logging.DEBUG) else "graph"
-        )
-
-
-class _PassFailed(Exception):
-    """The pass threw (see ``__cause__``), or did no good."""
-
-    def __init__(self, culprit: Any) -> None:
-        self.culprit = culprit
-
-
-def _name(lowering_pass: Any) -> str:
-    return str(getattr(lowering_pass, "__name__", type(lowering_pass).__name__))
-
-
-def _run(gm: fx.GraphModule, passes: list[Any], settings: Any) -> fx.GraphModule:
-    updater, mode = internals.FakeTensorUpdater(gm), _fake_mode(gm)
-    for lowering_pass in passes:
-        try:
-            before = gm
-            retraces = lowering_pass is internals.COMPLEX_PASS and any(map(is_complex, gm.graph.nodes))
-            expected = _output_types(gm) if retraces else None
-            with process.quiet(logging.ERROR) if retraces else contextlib.nullcontext():
-                gm = lowering_pass(gm, settings)
-            if not isinstance(gm, fx.GraphModule):
-                raise TypeError(f"it returned {type(gm).__name__}, not a GraphModule")
-            if retraces:
-                _restore_inputs(before, gm)
-                _check_outputs(gm, expected)
-        except Exception as error:
-            raise _PassFailed(lowering_pass) from error
-        if retraces and any(map(is_complex, gm.graph.nodes)):
-            raise _PassFailed(lowering_pass)  # an FFT, say: the graph breaks anyway, and is plainer as it was
-    if mode is not None:
-        try:
-            updater.incremental_update(mode)
-        except Exception:  # the reader infers any value that is still missing
-            log.debug("Updating the lowered graph's metadata failed:", exc_info=True)
-    return gm
+                skipped.append(_failed(name, failure.__cause__))
+            steps = [step for step in steps if step is not failure.culprit]
 
 
 def _forced(gm: fx.GraphModule, options: Options) -> list[fx.Node]:
+    if not (options.torch_executed_ops or options.torch_executed_modules):
+        return []
     nodes, cache = list(gm.graph.nodes), TraitsCache(gm)
     traits = [cache(node) if node.op == "call_function" else None for node in nodes]
     rows = (
@@ -210,45 +181,3 @@ def _forced(gm: fx.GraphModule, options: Options) -> list[fx.Node]:
         ).values():
             rows.update(row for members in found.values() for row in members)
     return [nodes[row] for row in sorted(rows) if (t := traits[row]) and not t.special]
-
-
-def _suits_complex_pass(gm: fx.GraphModule) -> bool:
-    """That pass traces the graph again, which changes complex inputs and outputs and loses shields."""
-    ends = [*gm.graph.find_nodes(op="placeholder"), *gm.graph.output_node().all_input_nodes]
-    return (
-        any(map(is_complex, gm.graph.nodes))
-        and not any(map(is_complex, ends))
-        and not shielding.effectful(gm)
-    )
-
-
-def _fake_mode(gm: fx.GraphModule) -> Any:
-    return private.fake_mode_of(node.meta.get("val") for node in gm.graph.nodes)
-
-
-def _output_types(gm: fx.GraphModule) -> Any:
-    return _types(fx.map_arg(gm.graph.output_node().args[0], lambda node: node.meta.get("val")))
-
-
-def _types(values: Any) -> list[str]:
-    return [
-        f"{v.dtype}{list(v.shape)}" for v in private.pytree.tree_leaves(values) if isinstance(v, torch.Tensor)
-    ]
-
-
-def _restore_inputs(before: fx.GraphModule, after: fx.GraphModule) -> None:
-    inputs = (gm.graph.find_nodes(op="placeholder") for gm in (before, after))
-    for old, new in zip(*inputs, strict=True):
-        new.meta.update(old.meta)
-
-
-def _check_outputs(gm: fx.GraphModule, expected: Any) -> None:
-    """Run the graph on fake inputs: the complex pass can leave one that fails only when it runs."""
-    from torch.fx.passes.fake_tensor_prop import FakeTensorProp
-
-    probe = private.copy_module(gm)
-    private.use_flat_calls(probe.graph)
-    inputs = [node.meta["val"] for node in probe.graph.find_nodes(op="placeholder")]
-    found = _types(FakeTensorProp(probe, _fake_mode(gm)).propagate_dont_convert_inputs(*inputs))
-    if found != expected:
-        raise ValueError(f"it changed the outputs from {expected} to {found}")

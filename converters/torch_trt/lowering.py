@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import operator
 from collections.abc import Callable
 from typing import Any
+
+import torch
+from torch import fx
 
 from trtsplit.converters.torch_trt import host
 
@@ -29,3 +33,44 @@ def is_stock(function: Any) -> bool:
     """Whether a pass or rule is Torch-TensorRT's own. A user's wrapper that took its name is not."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return function is FOLD_PASS or home.startswith("torch_tensorrt.")
+
+
+aten = torch.ops.aten
+#: For the passes that look for certain ops and do nothing else, those ops.
+SOUGHT: dict[str, tuple[Any, ...]] = {
+    "remove_alias": (aten.alias.default,),
+    "replace_fused_rms_norm": (aten._fused_rms_norm.default,),
+    "fuse_prims_broadcast": (torch.ops.prims.sum.default,),
+    "replace_max_pool_with_indices": (
+        aten.max_pool1d_with_indices.default,
+        aten.max_pool2d_with_indices.default,
+        aten.max_pool3d_with_indices.default,
+    ),
+    "fold_slice_into_constant_pad": (aten.constant_pad_nd.default,),
+    "fuse_pad_into_convolution": (aten.constant_pad_nd.default,),
+    "remove_assert_nodes": (aten._assert_scalar.default, aten._assert_tensor_metadata.default),
+    "force_causal_efficient_attention": (aten._scaled_dot_product_efficient_attention.default,),
+    "eliminate_sym_min_int64_max": (torch.sym_min,),
+    "normalize_negative_slice_stop": (operator.neg, aten.neg.default),
+    "decompose_dynamic_slice_scatter": (aten.slice_scatter.default,),
+}
+_KEEP_VALUES = (
+    "mark_constant_fold_exclusions",
+    "annotate_fp8_sdpa",
+    "remove_assert_nodes",
+    "remove_num_users_is_0_nodes",
+)
+if torch.distributed.is_available():
+    SOUGHT["fuse_distributed_ops"] = (torch.ops._c10d_functional.wait_tensor.default,)
+
+
+def has_nothing_to_do(lowering_pass: Any, graph: fx.Graph) -> bool:
+    sought = SOUGHT.get(lowering_pass.__name__) if is_stock(lowering_pass) else None
+    return sought is not None and not any(
+        graph.find_nodes(op="call_function", target=op, sort=False) for op in sought
+    )
+
+
+def keeps_values(lowering_pass: Any) -> bool:
+    """Whether the pass only marks nodes or removes unread ones."""
+    return is_stock(lowering_pass) and lowering_pass.__name__ in _KEEP_VALUES

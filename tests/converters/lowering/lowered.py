@@ -1,8 +1,11 @@
 """Lowering a model as a compile does."""
 
+from collections import Counter
+
 import torch
 from torch import nn
 
+import trtsplit
 from trtsplit.converters.torch_trt import host
 from trtsplit.pipeline.settings import take_options
 
@@ -33,3 +36,13 @@ def lower(program, forced=(), settings=None, **how):
 
 def ops(gm):
     return [str(n.target).removeprefix("aten.") for n in gm.graph.nodes if n.op == "call_function"]
+
+
+def plan_of(gm, **settings):
+    """What each call that matters is, where it came from, and whether TensorRT takes it."""
+    plan = trtsplit.partition(gm, min_block_size=1, **settings)[1]
+    return Counter(
+        (n.op, n.dtype, n.shape, n.source, n.module, tuple(cause.kind for cause in n.causes))
+        for n in plan.nodes
+        if n.op.startswith(("aten.", "prims.", "tensorrt.")) and n.shape is not None
+    )
