@@ -92,7 +92,8 @@ class Assembly:
             copies[placeholder], memories[memory] = node, self._memory[node]
         for piece in template.pieces:
             node, source = piece.node, sources[piece.step]
-            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            arguments: Any = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            args, kwargs = arguments
             if isinstance(piece.value, SYMBOLIC):
                 copies[node] = self.size(piece.value, node.target, args, kwargs, source)
                 continue

@@ -66,7 +66,7 @@ def _survey(program: ExportedProgram) -> bool:
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
         raise Declined("its writes are outputs already")
     for gm in program.graph_module.modules():
-        traits_of = TraitsCache(gm)  # type: ignore[arg-type]
+        traits_of = TraitsCache(gm)
         for node in gm.graph.nodes if isinstance(gm, fx.GraphModule) else ():
             if node.op in ("call_method", "call_module") or tracing.depends_on_data(node):
                 raise Declined(f"it calls {node.target}, or a size depends on data")
@@ -188,11 +188,11 @@ class _Splicer:
             elif op in _SAME_TENSOR:
                 values[node] = args[0]
             elif op in _CHECKS:
-                self.out.call(op, *self._nodes((args, kwargs)), node).meta["val"] = None
+                self.out.call(op, self._nodes(args), self._nodes(kwargs), node).meta["val"] = None
             elif isinstance(example, (*SYMBOLIC, int, float)) and (
                 traits.size or not isinstance(op, private.OpOverload)
             ):
-                values[node] = self.out.size(example, op, *self._nodes((args, kwargs)), node)
+                values[node] = self.out.size(example, op, self._nodes(args), self._nodes(kwargs), node)
             elif isinstance(op, private.OpOverload):
                 targets = written(node, traits, gm) if traits.writes else ()
                 values[node] = self._lower(call, [values[target] for target in targets], traits.word)

@@ -16,6 +16,7 @@ from trtsplit.common import torch_tracing as tracing
 from trtsplit.common.torch_tracing import Result
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_KEPT: tuple[str, ...] = ("tensor_meta", "original_aten", "custom")
 
 
 class Declined(Exception):
@@ -195,7 +196,7 @@ class Templates:
         value = node.meta.get("val")
         if node.target is operator.getitem and isinstance(value, tuple | list):
             raise Declined("a call gives nested lists")
-        meta = {key: node.meta[key] for key in ("tensor_meta", "original_aten", "custom") if key in node.meta}
+        meta = {key: node.meta[key] for key in _KEPT if key in node.meta}
         name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "constant")
         return Piece(
             node,

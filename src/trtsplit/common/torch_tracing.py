@@ -61,7 +61,7 @@ class Tracer:
         recording = proxy_tensor.ProxyTorchDispatchMode(tracer, "real", decomposition_table=self._table)
 
         def node_of(tensor: Any) -> fx.Node:
-            return proxy_tensor.get_proxy_slot(tensor.from_functional(), tracer).proxy.node  # type: ignore[no-any-return]
+            return proxy_tensor.get_proxy_slot(tensor.from_functional(), tracer).proxy.node
 
         def result(tensor: torch.Tensor) -> Result:
             same = next((i for i, other in enumerate(known) if other is tensor), None)
@@ -77,7 +77,7 @@ class Tracer:
             with recording, functional:
                 known: list[Any] = list(inputs)
                 results = pytree.tree_map_only(torch.Tensor, result, function(known))
-                if any(torch._functionalize_has_metadata_mutation(t.elem) for t in inputs):  # type: ignore[attr-defined]
+                if any(torch._functionalize_has_metadata_mutation(t.elem) for t in inputs):
                     raise NotImplementedError("it changes a tensor's shape or memory in place")
                 written = {
                     i: node_of(t)
