@@ -42,11 +42,11 @@ class _Networks(_Counted):
         from trtsplit.pipeline.networks import EvaluatedSegment
 
         parts, build = self._parts, self._job.request.build
-        children = {
-            s.name: EvaluatedSegment(parts, s, build) if s.engine else runner(parts, s, self._backend)
-            for s in parts.plan.segments
-        }
-        return link(parts, children)
+
+        def make(parts, s):
+            return EvaluatedSegment(parts, s, build) if s.engine else runner(parts, s, self._backend, make)
+
+        return link(parts, {s.name: make(parts, s) for s in parts.plan.segments})
 
 
 class _Engines(_Counted):

@@ -55,12 +55,18 @@ class Keys:
         self._known: dict[int, tuple[Any, str]] = {}  # holds each object, so that its id stays its own
 
     def of(self, segment: fx.GraphModule) -> str:
-        position: dict[fx.Node, str] = {}
         spans = self._settings.spans
         lines = [repr(profiles.bindings(segment, self._settings.trt.truncate_double, spans))]
         lines.append(repr(profiles.empty_dims(segment, spans)))
+        return hashlib.sha256((self.setup + "\n".join(lines + self._lines(segment))).encode()).hexdigest()
+
+    def _lines(self, segment: fx.GraphModule) -> list[str]:
+        position: dict[fx.Node, str] = {}
+        lines = []
 
         def text(item: Any) -> str:
+            if isinstance(item, fx.GraphModule):  # the body of a cond or a loop
+                return repr(self._lines(item))
             if isinstance(item, fx.Node):
                 return position[item]
             return self.of_tensor(item) if isinstance(item, torch.Tensor) else repr(item)
@@ -75,7 +81,7 @@ class Keys:
                 kind = f"{value.dtype}{tuple(value.shape)}" if isinstance(value, torch.Tensor) else ""
                 marks = [(key, repr(mark)) for key, mark in node.meta.items() if key.startswith("_fp8")]
                 lines.append(f"{op}{fx.node.map_aggregate((node.args, node.kwargs), text)}{kind}{marks}")
-        return hashlib.sha256((self.setup + "\n".join(lines)).encode()).hexdigest()
+        return lines
 
     def of_tensor(self, tensor: torch.Tensor) -> str:
         return self._once(tensor, _tensor)

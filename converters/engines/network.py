@@ -136,6 +136,10 @@ class Network(internals.TRTInterpreter):
     def _dtype(self, value: torch.Tensor) -> torch.dtype:
         return torch.float32 if value.dtype == torch.float64 else value.dtype
 
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        found = private.fetch(self.module, target)
+        return found if isinstance(found, fx.GraphModule) else super().get_attr(target, args, kwargs)
+
     def run_node(self, node: fx.Node) -> Any:
         internals.set_current_node(self, node)
         if node.op == "output":

@@ -38,6 +38,7 @@ def _run(net: Layers, body: fx.GraphModule, inputs: Sequence[Any]) -> list[Value
     try:
         for node in body.graph.nodes:
             if node.op not in ("placeholder", "output"):
+                node.meta[internals.NO_ALIAS_KEY] = True
                 env[node] = interpreter.run_node(node)
     finally:
         interpreter.module = outer

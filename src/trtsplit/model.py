@@ -193,7 +193,7 @@ class CompiledModel(nn.Module):
 
     def _link(self) -> fx.GraphModule:
         parts = self._parts
-        if parts.plan.engines and not parts.runs_engines:
+        if parts.plan.all_engines and not parts.runs_engines:
             if not self._warned:
                 why = "CUDA is not available" if parts.engines else "This was a dry run"
                 log.warning("%s, so the TensorRT segments run in PyTorch, not as engines.", why)

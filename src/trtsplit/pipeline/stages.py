@@ -29,11 +29,12 @@ from trtsplit.errors import ModelError, SettingsError
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.plan import Plan
 from trtsplit.partitioners.split import Split
+from trtsplit.pipeline.bodies import planner_for
 from trtsplit.pipeline.cpu_work import find_cpu_work
 from trtsplit.pipeline.export import gpu_of
 from trtsplit.pipeline.origins import find_origins
 from trtsplit.pipeline.peers import Peers
-from trtsplit.pipeline.planner import Planner, engine_segments, recovery_ruled_out, refusal, warn_recovered
+from trtsplit.pipeline.planner import recovery_ruled_out, refusal, warn_recovered
 from trtsplit.pipeline.ranges import warn_narrowed
 from trtsplit.pipeline.settings import PLACEMENT, STEPS, Steps, take_plan, take_steps
 from trtsplit.pipeline.weights import weights_of
@@ -161,7 +162,7 @@ def place(source: Source, lowered: Lowered, request: Request, builder: Builder, 
         with clock.timed("build", f"Building {len(segments)} engine(s)"):
             return builder.build(segments)
 
-    planner = Planner(lowered.gm, request.options, request.build, steps.heal, inline=False)
+    planner = planner_for(lowered.gm, request.options, request.build, steps.heal)
     with clock.timed("partition", "Partitioning"):
         if request.plan is None:
             folder = None if steps.failure_dir is None else Path(steps.failure_dir)
@@ -169,11 +170,11 @@ def place(source: Source, lowered: Lowered, request: Request, builder: Builder, 
             plan = replace(planner.plan(split, lowered.skipped), decomposed_ops=lowered.preserved)
         else:
             split, plan = planner.replay(request.plan), request.plan
-            if faults := attempt(engine_segments(split)):
+            if faults := attempt(planner.segments(split)):
                 raise refusal("A stored plan", faults)
             peers.share([])
     plan = replace(
-        with_profiles(plan, engine_segments(split), request.build.spans),
+        with_profiles(plan, planner.segments(split), request.build.spans),
         on_cpu=find_cpu_work(source.program, lowered.gm, gpu_of(source.program) is not None),
     )
     return Placed(split, plan, dict(builder.engines))
@@ -190,8 +191,11 @@ def assemble(
     """Gather what the compiled model needs, and give the compile's warnings."""
     program, plan, trt = source.program, placed.plan, request.build.trt
     signature = Signature.of(lowered.gm, program, request.build.spans)
-    placed.split.warn()
-    warn_recovered(plan.recovered)
+    if plan.all_engines:
+        placed.split.reading.warn_unmatched()
+    else:
+        placed.split.warn()
+    warn_recovered(entry for graph in plan.graphs() for entry in graph.plan.recovered)
     signature.warn_unbounded()
     warn_narrowed(program, request.build.spans)
     origins = find_origins(program, lowered.gm)

@@ -43,6 +43,8 @@ class Parts:
     engine_weights: bool = True
     #: Whether ``split`` names the CPU where it means ``device``.
     traced_on_cpu: bool = False
+    #: For the parts of a body, what comes before its segments' names in the whole model.
+    prefix: str = ""
 
     @property
     def home(self) -> torch.device | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.converters.engines.boundary import Boundary, current
 from trtsplit.errors import SettingsError
 from trtsplit.partitioners.plan import Segment
+from trtsplit.runtime.bodies import bodies_in
 from trtsplit.runtime.devices import call_with_copies
 from trtsplit.runtime.parts import Parts
 
@@ -23,8 +25,11 @@ _EAGER_ONLY = frozenset(("random", "collective", "side_effect", "mode", "higher_
 Runner = Callable[[Parts, Segment], nn.Module]
 
 
-def runner(parts: Parts, segment: Segment, backend: str | None) -> nn.Module:
-    """What runs ``segment`` on this host: a module that is called like the segment's own."""
+def runner(parts: Parts, segment: Segment, backend: str | None, inside: Runner | None = None) -> nn.Module:
+    """What runs ``segment`` on this host: a module that is called like the segment's own.
+
+    The segments of its bodies are run by what ``inside`` gives, or else in the same way.
+    """
     child = private.fetch(parts.split, segment.name)
     if segment.engine and parts.runs_engines and parts.device is not None:
         from trtsplit.converters.engines.engine_module import EngineModule
@@ -32,8 +37,15 @@ def runner(parts: Parts, segment: Segment, backend: str | None) -> nn.Module:
         boundary = Boundary(parts.plan, segment, parts.engines[segment.name], parts.device, child)
         return EngineModule(boundary, parts.runtime_flags)
     child = parts.on_device(child)
-    causes = {cause.kind for name in segment.nodes for cause in parts.plan.node(name).causes}
-    if backend == "inductor" and not segment.engine and causes.isdisjoint(_EAGER_ONLY):
+    if found := list(bodies_in(parts, segment)):
+        child, make = private.copy_module(child), inside or partial(runner, backend=backend)
+        for path, body in found:
+            private.attach(child, path, link(body, {s.name: make(body, s) for s in body.plan.segments}))
+        return child
+    nodes = [parts.plan.node(name) for name in segment.nodes]
+    causes = {cause.kind for node in nodes for cause in node.causes}
+    unrolls = any(node.counts_as > 1 for node in nodes)  # Inductor would trace a recurrent layer step by step
+    if backend == "inductor" and not segment.engine and causes.isdisjoint(_EAGER_ONLY) and not unrolls:
         return _Inductor(child)
     return child
 

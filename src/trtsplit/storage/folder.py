@@ -21,10 +21,11 @@ from trtsplit.storage.weights_file import WeightsFile, write_weights
 
 
 def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> None:
-    if parts.plan.engines and not parts.engines:
+    if parts.plan.all_engines and not parts.engines:
         raise FolderError("A dry run has no engines to save. Use compiled.plan.save(path) for its Plan.")
     engine_weights = engine_weights and parts.engine_weights
-    description, tensors = describe(parts, () if engine_weights else [s.name for s in parts.plan.engines])
+    bare = () if engine_weights else {segment.name for _, segment in parts.plan.all_engines.values()}
+    description, tensors = describe(parts, bare)
     with files.replacing(Path(folder)) as temporary:
         for name, engine in parts.engines.items():
             with open(temporary / f"{name}.engine", "wb") as file:
@@ -59,11 +60,11 @@ def _read(snapshot: files.Snapshot) -> Parts:
 
     plan = Plan.from_json(bytes(file(files.PLAN)))
     device = torch.device("cuda", torch.cuda.current_device()) if host.has_gpu() else None
-    if plan.engines and device is not None:
+    if plan.all_engines and device is not None:
         from trtsplit.converters.engines.cache_key import versions
 
         check_compatible(manifest, versions(), torch.cuda.get_device_capability(device))
-    engines = {s.name: file(f"{s.name}.engine").toreadonly() for s in plan.engines}
+    engines = {name: file(f"{name}.engine").toreadonly() for name in plan.all_engines}
     try:
         description = _migrated(json.loads(bytes(file(files.GRAPH))))
         with torch.inference_mode(False):

@@ -133,7 +133,9 @@ def encode_graph(
         elif node.op in ("get_attr", "call_module"):
             value = private.fetch(gm, target)
             if isinstance(value, fx.GraphModule):
-                attributes[target] = {"graph": encode_graph(value, home, None if target in bare else store)}
+                attributes[target] = {
+                    "graph": encode_graph(value, home, None if target in bare else store, bare)
+                }
             elif isinstance(value, torch.Tensor) and store is not None:
                 attributes[target] = {"tensor": store(target, value)}
             else:

@@ -26,7 +26,10 @@ FORMAT = "trtsplit-folder"
 VERSION = 2
 MANIFEST, PLAN, GRAPH, WEIGHTS = "manifest.json", "plan.json", "graph.json", "weights.safetensors"
 MAX_MANIFEST_BYTES = 64 << 20
-_OUR_FILES = re.compile(r"manifest\.json|plan\.json|graph\.json|weights\.safetensors|_run_on_acc_\d+\.engine")
+_OUR_FILES = re.compile(
+    r"manifest\.json|plan\.json|graph\.json|weights\.safetensors"
+    r"|(\w+\.(true|false|condition|body)\.)*_run_on_acc_\d+\.engine"
+)
 _ABANDONED_AFTER = 24 * 3600  # seconds until a temporary folder counts as a killed save's
 _MOST_READS = 100
 
