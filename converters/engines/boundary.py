@@ -85,7 +85,8 @@ class Boundary:
                 for index, entry in self.profiles[number or 0].items()
                 for sizes in zip(entry.least, _shape(inputs[index]), entry.optimal, entry.most)
             ]
-            if all(least <= size <= most for least, size, _, most in sizes):
+            ranks = all(len(_shape(inputs[i])) == len(e.least) for i, e in self.profiles[number or 0].items())
+            if ranks and all(least <= size <= most for least, size, _, most in sizes):
                 distances[number] = sum(abs(size - optimal) for _, size, optimal, _ in sizes)
         return min(distances, key=distances.__getitem__, default=None)
 

@@ -1,39 +1,32 @@
-"""Tracing a rewrite rule for one node, without disturbing the graph that the node lives in.
-
-Every private torch API that healing relies on is used here and nowhere else.
-"""
+"""Tracing a rewrite rule for one node, without disturbing the graph that the node lives in."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
 import operator
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from trtsplit.common import torch_private as private
+from trtsplit.common import torch_sandbox
+from trtsplit.common.torch_sandbox import composite_kernel, faking, isolated, torch_rule
+
+__all__ = ["composite_kernel", "faking", "isolated", "torch_rule"]
 
 aten = torch.ops.aten
-Op = torch._ops.OpOverload
+Op = private.OpOverload
 Point = dict[sympy.Symbol, int]
 
 _PLAIN_MAX_POOL = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
 }
-# Guards made in these functions of torch's only choose strides, which no replacement's values depend on.
-_PICKS_STRIDES = re.compile(r"_prims_common.* in (\w*contiguous\w*|\w*channels_last\w*|should_swap|ge)\b")
 
 
 class Declined(Exception):
@@ -46,42 +39,14 @@ class Unusable(Exception):
 
 def overloads(op: object) -> list[Op]:
     """The overloads that an overload, a packet or a ``torch.library.custom_op`` stands for."""
-    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
-    if isinstance(op, torch._ops.OpOverloadPacket):
+    op = torch_sandbox.op_of(op)
+    if isinstance(op, private.OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
     return [op] if isinstance(op, Op) else []
 
 
 def mutates(target: object) -> bool:
-    return isinstance(target, Op) and target._schema.is_mutable
-
-
-def composite_kernel(op: Op) -> Callable[..., Any]:
-    """Torch's own definition of ``op`` in other ops, even while export has put a table's in its place."""
-    return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
-
-
-def torch_rule(op: Op) -> Callable[..., Any] | None:
-    """What torch's decomposition tables hold for ``op``."""
-    composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-    return torch._decomp.decomposition_table.get(op) or (op.decompose if composite else None)
-
-
-@contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Real tensors and plain dispatch, even inside ``torch.compile`` or an autocast region."""
-    with _disable_current_modes(), torch._guards.tracing(None), torch._C._DisableAutocast(), torch.no_grad():
-        yield
-
-
-@contextlib.contextmanager
-def faking(like: Any) -> Iterator[None]:
-    """New tensors are fakes that belong with those in ``like``, and no shape guard is recorded."""
-    modes = (leaf.fake_mode for leaf in tree_leaves(like) if isinstance(leaf, FakeTensor))
-    mode = next(modes, None) or FakeTensorMode()
-    quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
-    with mode, quiet, enable_python_dispatcher():
-        yield
+    return isinstance(target, Op) and private.schema(target).is_mutable
 
 
 def blank(value: Any) -> Any:
@@ -95,19 +60,19 @@ def annotate(node: fx.Node, value: Any) -> None:
     """Record ``value`` in both of the places where Torch-TensorRT's validators look."""
     node.meta["val"] = value
     if isinstance(value, torch.Tensor):
-        node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
+        node.meta["tensor_meta"] = torch_sandbox.tensor_meta(value)
 
 
 def is_data_for(value: Any, fake: Any) -> bool:
     """Whether ``value`` is a real tensor of the dtype and on the device that the graph expects."""
     if not isinstance(value, torch.Tensor) or not isinstance(fake, torch.Tensor):
         return False
-    real = not isinstance(value, FakeTensor) and not value.is_meta
+    real = not torch_sandbox.is_fake(value) and not value.is_meta
     return real and (value.dtype, value.device) == (fake.dtype, fake.device)
 
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    return private.expression(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
 def evaluate(size: int | torch.SymInt, point: Point) -> int:
@@ -124,27 +89,25 @@ def results_used(node: fx.Node) -> tuple[int, ...] | None:
     return tuple(sorted({cast(int, user.args[1]) % len(value) for user in node.users}))
 
 
-def _dynamic_sizes(node: fx.Node) -> list[Any]:
+def _dynamic_sizes(node: fx.Node) -> list[torch.SymInt]:
     values = [source.meta["val"] for source in node.all_input_nodes]
     sizes = [size for v in values for size in (v.shape if isinstance(v, torch.Tensor) else [v])]
-    return [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    return [size for size in sizes if isinstance(size, torch.SymInt)]
 
 
 def _symbols(node: fx.Node) -> dict[sympy.Symbol, tuple[Any, Any, int | None]]:
     """The least, greatest and example value of each symbol in the sizes of a node's inputs."""
-    found = {}
+    found: dict[sympy.Symbol, tuple[Any, Any, int | None]] = {}
     for size in _dynamic_sizes(node):
-        for symbol in sorted(size.expr.free_symbols, key=str):
-            bounds, hint = size.shape_env.var_to_range[symbol], size.shape_env.backed_var_to_val.get(symbol)
-            found[symbol] = (bounds.lower, bounds.upper, None if hint is None else int(hint))
+        found.update(sorted(private.symbol_ranges(size).items(), key=lambda item: str(item[0])))
     return found
 
 
 def guards(node: fx.Node) -> tuple[sympy.Basic, ...]:
     """What the graph already assumes about the sizes of a node's inputs."""
     sizes, symbols = _dynamic_sizes(node), set(_symbols(node))
-    known = sizes[0].shape_env.guards if sizes else ()
-    return tuple(guard.expr for guard in known if guard.expr.free_symbols <= symbols)
+    known = torch_sandbox.guards_known_to(sizes[0]) if sizes else []
+    return tuple(guard for guard in known if guard.free_symbols <= symbols)
 
 
 def call_key(node: fx.Node) -> str:
@@ -165,7 +128,7 @@ def call_key(node: fx.Node) -> str:
 
 def _with_defaults(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     positional, named = list(args), {}
-    for argument in op._schema.arguments[len(args) :]:
+    for argument in private.schema(op).arguments[len(args) :]:
         value = kwargs.get(argument.name, argument.default_value)
         enum = any(kind in str(argument.real_type) for kind in ("ScalarType", "Layout", "MemoryFormat"))
         if enum and isinstance(value, int):  # the schema gives these defaults as bare numbers
@@ -186,26 +149,21 @@ class Sandbox:
 
     def __init__(self, node: fx.Node, resize: Mapping[int, int] | None = None) -> None:
         self.symbols = _symbols(node)
-        results = [leaf for leaf in tree_leaves(node.meta["val"]) if isinstance(leaf, torch.Tensor)]
+        results = [
+            leaf for leaf in private.pytree.tree_leaves(node.meta["val"]) if isinstance(leaf, torch.Tensor)
+        ]
         if not results or any(not set(free_symbols(list(r.shape))) <= set(self.symbols) for r in results):
             raise Declined  # a scalar, or a shape that depends on the data
         self.used = results_used(node)
         self._resize = resize or {}
-        self._env = ShapeEnv()
-        self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
-        for symbol, (lower, upper, hint) in self.symbols.items():
-            if hint is not None:
-                self._env.add_backed_var_to_val(symbol, hint)
-            self._env.constrain_symbol_range(symbol, lower, upper)
-        for fact in guards(node):
-            self._env.evaluate_expr(fact)
+        self._fakery = torch_sandbox.Fakery(self.symbols, guards(node))
 
         graph = fx.Graph()
         copies = {source: graph.placeholder(f"x{i}") for i, source in enumerate(node.all_input_nodes)}
         self.node = graph.create_node(
             "call_function", node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__), name="op"
         )
-        with self._mode, enable_python_dispatcher():
+        with self._fakery.active():
             self.inputs = [self._fake(source.meta["val"]) for source in copies]
             for copy, value in zip(copies.values(), self.inputs):
                 annotate(copy, value)
@@ -218,7 +176,7 @@ class Sandbox:
         graph.output(tuple(outputs))
         self.results = [output.meta["val"] for output in outputs]
         self.module = fx.GraphModule({}, graph)
-        self._given = self._assumptions()  # what the op itself needs, the whole graph already assumes
+        self._given = self._fakery.assumptions()  # what the op itself needs, the whole graph already assumes
 
     @property
     def op(self) -> Op:
@@ -229,7 +187,7 @@ class Sandbox:
             shape = [self._resize.get(n, n) if isinstance(n, int) else self._fake(n) for n in value.shape]
             return torch.empty(shape, dtype=value.dtype, device=value.device)
         if isinstance(value, torch.SymInt):
-            return self._env.create_symintnode(value.node.expr, hint=cast(int, value.node.hint))
+            return self._fakery.size_like(value)
         if isinstance(value, int):
             return value
         raise Declined
@@ -237,10 +195,6 @@ class Sandbox:
     def _arguments(self, inputs: Any) -> Any:
         values = dict(zip(self.node.graph.find_nodes(op="placeholder"), inputs))
         return fx.map_arg((self.node.args, self.node.kwargs), values.__getitem__)
-
-    def _assumptions(self) -> list[sympy.Basic]:
-        checks = [check.expr for group in self._env.deferred_runtime_asserts.values() for check in group]
-        return [g.expr for g in self._env.guards if not _PICKS_STRIDES.search(str(g.sloc))] + checks
 
     def points(self) -> list[Point]:
         """Legal values for the symbols: the example's first, then some near the low end of each range."""
@@ -279,15 +233,15 @@ class Sandbox:
                 raise Declined
             return results
 
-        with self._mode, enable_python_dispatcher():
+        with self._fakery.active():
             traced = make_fx(run, table)(*self.inputs)
             if any(mutates(node.target) for node in traced.graph.nodes):
                 traced = make_fx(torch.func.functionalize(traced), table)(*self.inputs)
         if any(mutates(node.target) for node in traced.graph.nodes):
             raise Unusable("changes one of its arguments in place")
-        if self._env.pending_fresh_unbacked_symbols:
+        if self._fakery.has_sizes_from_data():
             raise Unusable("reads a tensor's values to decide a size")
-        if extra := [e for e in self._assumptions() if e not in self._given]:
+        if extra := [e for e in self._fakery.assumptions() if e not in self._given]:
             raise Unusable(f"holds only for some of the dynamic sizes ({extra[0]})")
         traced.graph.eliminate_dead_code()
         self._check_results(traced)
@@ -295,7 +249,9 @@ class Sandbox:
         return traced
 
     def _check_results(self, traced: fx.GraphModule) -> None:
-        for output, expected in zip(tree_leaves(traced.graph.output_node().args), self.results, strict=True):
+        for output, expected in zip(
+            private.pytree.tree_leaves(traced.graph.output_node().args), self.results, strict=True
+        ):
             value = output.meta.get("val") if isinstance(output, fx.Node) else None
             if not isinstance(value, torch.Tensor):
                 raise Unusable("doesn't return a tensor")

@@ -51,6 +51,7 @@ class TensorRTSupport(Support):
         self._dtypes = _DTYPES | ({torch.float64} if settings.truncate_double else set())
         self._max_rank = internals.trt.Dims.MAX_DIMS
         self._known: dict[int, tuple[Any, list[Any], Any]] = {}
+        self._edition = build.edition
         self._narrow = False  # whether any storage-only dtype has been seen
         inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")] if graph else []
         devices = [value.device.type for value in inputs if isinstance(value, torch.Tensor)]
@@ -67,6 +68,8 @@ class TensorRTSupport(Support):
             return Cause("dtype", name, f"TensorRT doesn't compute in {name}{hint}")
         if dtype in _STORAGE_DTYPES:
             self._narrow = True
+            if dtype.is_floating_point and self._edition > 1:  # Torch-TensorRT's runtime can't bind these
+                self.confined |= {dtype}
         if value.ndim > self._max_rank:
             return Cause("rank", "", f"a tensor has rank {value.ndim}; TensorRT's limit is {self._max_rank}")
         if value.layout is not torch.strided:

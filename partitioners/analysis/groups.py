@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
 
 from trtsplit.partitioners.analysis import selectors
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.placement.options import Options
-from trtsplit.partitioners.placement.table import PLACED, Group
+from trtsplit.partitioners.placement.table import INPUT, OUTPUT, PLACED, Cause, Group
 
 _WEIGHTED = ("conv", "linear", "matmul", "mm", "attention")
 
 
-def gather(reading: Reading, tuples: dict[int, list[int]], special: list[int], options: Options) -> Reading:
+def gather(
+    reading: Reading,
+    tuples: dict[int, list[int]],
+    special: list[int],
+    options: Options,
+    confined: Collection[Any] = (),
+) -> Reading:
     """``reading`` with the Table's ``groups`` filled."""
     reading = reading.copy()
     table = reading.table
@@ -34,6 +42,15 @@ def gather(reading: Reading, tuples: dict[int, list[int]], special: list[int], o
                 users[used].append(row)
         for row in quantizers:
             add("quantized", table.names[row], [row, *_quantized_readers(reading, users, row)])
+    for row, readers in _confined_values(reading, confined).items():
+        if table.roles[row] == INPUT or any(table.roles[reader] == OUTPUT for reader in readers):
+            name = str(reading.values[row].dtype).removeprefix("torch.")
+            for member in (row, *readers):
+                if table.roles[member] in PLACED:
+                    reading.refuse(
+                        member, Cause("dtype", name, f"an engine can't take in or give out {name}")
+                    )
+        add("quantized", table.names[row], [row, *readers])
     if options.keep_whole_modules:
         placed = [row for row, role in enumerate(table.roles) if role in PLACED]
         for name, found in selectors.match_modules(options.keep_whole_modules, reading.nodes, placed).items():
@@ -42,6 +59,19 @@ def gather(reading: Reading, tuples: dict[int, list[int]], special: list[int], o
             if not found:
                 reading.unmatched.append(f"keep_whole_modules: {name!r}")
     return reading
+
+
+def _confined_values(reading: Reading, dtypes: Collection[Any]) -> dict[int, list[int]]:
+    """The inputs and computed tensors of ``dtypes``, each with the nodes that read it."""
+    table = reading.table
+    readers: dict[int, list[int]] = {}
+    for row, value in enumerate(reading.values if dtypes else ()):
+        for used in table.inputs[row]:
+            if used in readers:
+                readers[used].append(row)
+        if getattr(value, "dtype", None) in dtypes and table.roles[row] in (INPUT, *PLACED):
+            readers[row] = []
+    return readers
 
 
 def _quantized_readers(reading: Reading, users: dict[int, list[int]], row: int) -> list[int]:

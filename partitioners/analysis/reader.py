@@ -35,6 +35,9 @@ MAX_NODES = 2_000_000
 class Support:
     """The policy of what TensorRT takes. Each method gives a Cause for a refusal, or None."""
 
+    #: Dtypes that an engine may hold inside, but can't take in or give out. Read once all is judged.
+    confined: frozenset[torch.dtype] = frozenset()
+
     def node(self, node: fx.Node, name: str) -> Cause | None:
         return None
 
@@ -67,7 +70,7 @@ def read(gm: fx.GraphModule, support: Support, options: Options) -> Reading:
     reading = _without_dead(reading, found.rows)
     reading = effects.order(reading, found)
     reading = _with_inputless(reading)
-    return groups.gather(reading, scan.whole, scan.special, options)
+    return groups.gather(reading, scan.whole, scan.special, options, support.confined)
 
 
 class _Scan:

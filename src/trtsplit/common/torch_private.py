@@ -350,8 +350,15 @@ def hold_only(module: nn.Module, tensors: dict[str, torch.Tensor], transient: It
     for path, tensor in tensors.items():
         attach(module, path, tensor)
     for path in transient:
-        parent, _, name = path.rpartition(".")
-        module.get_submodule(parent)._non_persistent_buffers_set.add(name)
+        leave_out_of_state_dict(module, path)
+
+
+def leave_out_of_state_dict(module: Any, path: str) -> None:
+    """Make the buffer at ``path`` one that isn't persistent."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        module = module._modules[parent]
+    module._non_persistent_buffers_set.add(name)
 
 
 def guard_texts(program: torch.export.ExportedProgram) -> list[str]:

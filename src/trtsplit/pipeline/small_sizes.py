@@ -150,7 +150,7 @@ class Probe:
     def problem(self, small: Point) -> Problem | None:
         point = {**self.example, **small}
         reshaped: dict[fx.Node, list[tuple[int, ...]]] = {}
-        doubt = next(
+        doubt = branch = next(
             (
                 f"the model branches on it at {c.where}"
                 for c in self.comparisons
@@ -166,8 +166,8 @@ class Probe:
                 continue  # right, or not an op that can be tried without values
             op = str(call[0]).removesuffix(".default")
             if isinstance(outcome, Exception):
-                if doubt:
-                    return Problem(f"{doubt}, and export followed the other side")
+                if branch:
+                    return self._compare(point, {}, branch) or Problem(branch)
                 return Problem(f"{op} fails there ({summary(outcome, 120)})", fails=True)
             found, wanted = outcome
             doubt = f"{op} gives the shape {list(found[0])} there, where export assumed {list(wanted[0])}"
@@ -218,13 +218,19 @@ class Probe:
         try:
             trial = _Trial(program, self.model, self.inputs(point))
             with trial.seeded():
-                actual = trial.traced(reshaped)
-            with trial.seeded():
                 expected = trial.eager()
+            with trial.seeded():
+                actual = trial.traced(reshaped)
+        except _EagerFails as error:
+            return Problem(f"the model fails there ({error})", fails=True)
         except Exception as error:
             return Problem(f"{doubt}, and trying that size failed ({summary(error, 120)})")
         same = len(actual) == len(expected) and all(map(_close, actual, expected))
         return None if same else Problem(f"{doubt}, which changes the results")
+
+
+class _EagerFails(Exception):
+    pass
 
 
 class _Trial:
@@ -298,7 +304,10 @@ class _Trial:
         model = copy.deepcopy(self.model, memo)
         before = dict(model.named_buffers())
         args, kwargs = pytree.tree_unflatten(inputs, self.program.call_spec.in_spec)
-        results = pytree.tree_leaves(model(*args, **kwargs))
+        try:
+            results = pytree.tree_leaves(model(*args, **kwargs))
+        except (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError) as error:
+            raise _EagerFails(summary(error, 120)) from error
         for name, tensor in model.named_buffers():  # export turns ``self.buffer = value`` into a write
             if before.get(name, tensor) is not tensor:
                 before[name].copy_(tensor)

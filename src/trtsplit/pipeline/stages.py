@@ -23,6 +23,7 @@ from trtsplit.converters.engines.profiles import with_profiles
 from trtsplit.converters.lowering import lower as lowering
 from trtsplit.converters.lowering.lower import Lowered
 from trtsplit.converters.lowering.shielding import effectful
+from trtsplit.converters.lowering.squeezes import keep_dynamic_dims
 from trtsplit.converters.torch_trt import host
 from trtsplit.converters.torch_trt.settings import BuildSettings, build_settings, check_buildable
 from trtsplit.errors import ModelError, SettingsError
@@ -136,6 +137,8 @@ def lower(source: Source, request: Request) -> Lowered:
     if lowered.skipped and request.strict:
         first = lowered.skipped[0]
         raise recovery_ruled_out(request.strict, f"the lowering pass {first.subject} failed: {first.error}")
+    if request.build.spans and request.build.edition > 1:
+        keep_dynamic_dims(lowered.gm)
     return lowered
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import Placement
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtsplit.common import torch_private
+from trtsplit.common.torch_sandbox import TorchDispatchMode
 from trtsplit.distributed.sharding import rules
 from trtsplit.distributed.sharding.rules import REPLICATE, Call, Operand, Strategy
 from trtsplit.distributed.torch_private import shard, split_of
@@ -96,9 +96,7 @@ class Propagator:
 
     def _through_decomposition(self, call: Call) -> list[Strategy] | None:
         """For an op that torch defines by other ops: the placements that pass through all of those."""
-        if call.op.namespace != "aten" or not call.op.has_kernel_for_dispatch_key(
-            torch.DispatchKey.CompositeImplicitAutograd
-        ):
+        if call.op.namespace != "aten" or not torch_private.is_composite(call.op):
             return None
         strategies = []
         for inputs in dict.fromkeys(_candidates(call)):

@@ -73,13 +73,13 @@ class RankModule(nn.Module):
         """
         made: dict[Tensor, Tensor] = {}
         for name in self._trtsplit.weights:
-            owner, leaf = _slot(self, name)
-            old = _get(owner, leaf)
+            registry, key = torch_private.slots(self, name)[-1]
+            old = registry[key]
             if old not in made:
                 new = torch.empty_like(old, device=device) if old.is_meta else old.to(device)
                 wrap = isinstance(old, nn.Parameter) and new is not old
                 made[old] = nn.Parameter(new, requires_grad=False) if wrap else new
-            _table(owner, leaf)[leaf] = made[old]
+            registry[key] = made[old]
         return self
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,39 +151,22 @@ def build_module(state: RankState, sources: Mapping[str, Tensor]) -> RankModule:
                 part = weight.part(source.detach(), rank, ranks)
                 part = torch.empty_like(part, device="meta" if part.is_meta else state.device).copy_(part)
                 made[key] = nn.Parameter(part, False) if isinstance(source, nn.Parameter) else part
-        owner, leaf = _slot(module, name)
-        if isinstance(tensor := made[key], nn.Parameter):
-            owner._parameters[leaf] = tensor
-        else:
-            owner._buffers[leaf] = tensor
-            if not weight.needed:
-                owner._non_persistent_buffers_set.add(leaf)
+        torch_private.attach(module, name, made[key])
+        if not weight.needed and not isinstance(made[key], nn.Parameter):
+            torch_private.leave_out_of_state_dict(module, name)
     state.sample, state.versions = _sample(list(sources.values())), _versions(module)
     return module.eval()
 
 
 def tensors_of(module: RankModule) -> dict[str, Tensor]:
     """Every weight of ``module`` by name, whether or not it is in the state dict."""
-    return {name: _get(*_slot(module, name)) for name in module._trtsplit.weights}
+    return {name: _get(module, name) for name in module._trtsplit.weights}
 
 
-def _slot(module: nn.Module, name: str) -> tuple[nn.Module, str]:
-    """The submodule that holds the weight ``name``, made if need be, and the name there."""
-    *path, leaf = name.split(".")
-    for part in path:
-        child = module._modules.get(part)
-        if child is None:
-            child = module._modules[part] = nn.Module()
-        module = child
-    return module, leaf
-
-
-def _table(owner: nn.Module, leaf: str) -> dict[str, Any]:
-    return owner._parameters if leaf in owner._parameters else owner._buffers
-
-
-def _get(owner: nn.Module, leaf: str) -> Tensor:
-    return _table(owner, leaf)[leaf]
+def _get(module: nn.Module, name: str) -> Tensor:
+    """Not by ``getattr``, since a weight may have the name of one of the module's own attributes."""
+    registry, key = torch_private.slots(module, name)[-1]
+    return registry[key]
 
 
 def _versions(module: RankModule) -> list[tuple[int, int]]:
