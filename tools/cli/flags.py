@@ -80,6 +80,7 @@ _PLACEMENT: dict[str, tuple[dict[str, Any], str]] = {
     "require_full_compilation": (_SWITCH, "fail unless every op runs in TensorRT"),
     "truncate_double": (_SWITCH, "run float64 as float32 in engines"),
     "heal": (_SWITCH, "rewrite unsupported ops into supported ones (default)"),
+    "check_values": (_SWITCH, "compare the conversion of each distinct call with eager (default)"),
     "pass_through_build_failures": (_SWITCH, "fail instead of recovering"),
     "failure_dir": ({"metavar": "DIR"}, "write each failing graph there as a .pt2"),
     "plan": ({"metavar": "FILE"}, "apply a stored Plan instead of placing anew"),

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from trtsplit.common.process import paused_gc
+from trtsplit.converters.checking.checker import Checker
 from trtsplit.converters.engines.builder import try_converting
 from trtsplit.converters.layers import catalog
 from trtsplit.converters.torch_trt import host, internals
@@ -62,19 +63,20 @@ def current_settings() -> BuildSettings:
 
 
 def partition(
-    gm: fx.GraphModule, options: Options, heal: bool, recover: bool
+    gm: fx.GraphModule, options: Options, heal: bool, recover: bool, check_values: bool
 ) -> tuple[fx.GraphModule, SupportSummary]:
     with host.session():
         settings = current_settings()
         planner = Planner(gm, options, settings, heal, inline=not options.use_fast_partitioner)
-        if recover:
+        if recover or check_values:
             # Converting resets the registry's forced ops from these settings; the verdicts have seen to those.
             plain = dataclasses.replace(
                 settings, trt=dataclasses.replace(settings.trt, torch_executed_ops=set())
             )
+            planner.checker = Checker(plain, as_stock=True) if check_values else None
             with internals.registry_settings(plain.trt):
                 split = planner.settle(
-                    lambda segments: try_converting(segments, plain, as_stock=True),
+                    lambda segments: try_converting(segments, plain, as_stock=True) if recover else [],
                     strict="require_full_compilation" if options.require_full_compilation else "",
                 )
             warn_recovered(planner.recovered())

@@ -64,6 +64,7 @@ CONTROLS = (
     "max_engine_bytes",
     "heal",
     "recover",
+    "check_values",
 )
 
 
@@ -71,7 +72,7 @@ def check_controls(controls: dict[str, Any]) -> None:
     for name, value in controls.items():
         if name not in CONTROLS:
             raise unknown_setting(name, CONTROLS)
-        if name in ("heal", "recover"):
+        if name in ("heal", "recover", "check_values"):
             check_flag(name, value)
 
 
@@ -102,7 +103,8 @@ def _drop_in(
         )
         options = take_options(controls, gm.graph)
         heal, recover = (controls.get(name, False) and _has_shapes(gm) for name in ("heal", "recover"))
-        return contract.partition(gm, options, heal, recover)
+        check_values = controls.get("check_values", recover) and _has_shapes(gm)
+        return contract.partition(gm, options, heal, recover, check_values)
 
 
 def _has_shapes(gm: fx.GraphModule) -> bool:
@@ -131,7 +133,8 @@ def enable(**controls: Any) -> None:
 
     Its ``use_fast_partitioner`` picks between them. ``controls`` are the settings that it has no
     argument for: ``torch_executed_modules``, ``keep_whole_modules``, ``max_engines``,
-    ``max_engine_bytes``, ``heal`` (off) and ``recover`` (on). Another call replaces them.
+    ``max_engine_bytes``, ``heal`` (off), ``recover`` (on) and ``check_values`` (as ``recover``).
+    Another call replaces them.
     """
     global _active
     check_controls(controls)

@@ -25,14 +25,16 @@ from trtsplit.partitioners.analysis.flops import count_flops
 from trtsplit.partitioners.analysis.op_traits import draws, traits_of
 from trtsplit.partitioners.analysis.reader import read
 from trtsplit.partitioners.analysis.reading import Reading
+from trtsplit.partitioners.analysis.values import MISSING
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.policy import useless_rewrites, wants_rewrite
-from trtsplit.partitioners.placement.table import FAILED, FORCED, PLACED, Cause, Kind
+from trtsplit.partitioners.placement.table import DEAD, FAILED, FORCED, PLACED, Cause, Kind
 from trtsplit.partitioners.plan import Plan, segment_name
-from trtsplit.partitioners.plan_records import Healed, Recovered
+from trtsplit.partitioners.plan_records import Healed, Recovered, Unchecked
 from trtsplit.partitioners.split import Split, apply_plan, split_graph
 
 if TYPE_CHECKING:
+    from trtsplit.converters.checking.checker import Checker
     from trtsplit.converters.healing.healer import Healer, Rewrite
 
 log = logging.getLogger("trtsplit")
@@ -55,6 +57,9 @@ class Planner:
         self, gm: fx.GraphModule, options: Options, settings: BuildSettings, heal: bool, inline: bool
     ) -> None:
         self.gm, self.options, self.settings, self.heal, self.inline = gm, options, settings, heal, inline
+        #: What compares the engines' calls with eager, if they are to be.
+        self.checker: Checker | None = None
+        self.unchecked: list[Unchecked] = []
         self.healed: list[Healed] = []
         self._faults: dict[str, Fault] = {}  # by node of ``gm``
         self._ops: dict[str, str] = {}
@@ -106,7 +111,7 @@ class Planner:
         """
         for round_ in range(2 * MAX_ROUNDS):
             split = self.place()
-            faults = attempt(self.segments(split))
+            faults = self.check(split) or attempt(self.segments(split))  # so no wrong engine is built
             for _, _, part in self.graphs(split):
                 if failure_dir is not None:
                     _write_reproducers(part, faults, failure_dir)
@@ -135,14 +140,48 @@ class Planner:
             for name, segment in engine_segments(part).items()
         }
 
+    def check(self, split: Split) -> list[Fault]:
+        """The calls in the engines of ``split`` whose networks don't compute eager's values."""
+        if self.checker is None:
+            return []
+        graphs = self.graphs(split)
+        return [fault for _, planner, part in graphs for fault in planner._check_graph(part, self.checker)]
+
+    def _check_graph(self, split: Split, checker: Checker) -> list[Fault]:
+        self.checker, reading = checker, split.reading
+        origin, made = self._origins(), {entry.node: entry.nodes for entry in self.healed}
+        graphs = [list(segment.graph.nodes) for segment in engine_segments(split).values()]
+        if not split.placement.blocks:  # a body that lies inside an engine
+            graphs = [[node for node, role in zip(reading.nodes, reading.table.roles) if role != DEAD]]
+        engines = [{origin.get(n.name, n.name) for n in nodes if n.op == "call_function"} for nodes in graphs]
+        faults, unchecked = checker.check(
+            _with_values(self.gm, reading),
+            engines,
+            made,
+            lambda node: self._find_healer().rewrite(node),
+        )
+        self.unchecked = [
+            entry._replace(nodes=tuple(new for name in entry.nodes for new in made.get(name, [name])))
+            for entry in unchecked
+        ]
+        return faults
+
     def learn(self, split: Split, faults: list[Fault]) -> None:
         """Keep the nodes of ``faults`` out of engines from now on, or their rewrites if it was those that failed."""
         origin, reading = self._origins(), split.reading
+        rewritten = {entry.node: entry for entry in self.healed}
         ops = {node.name: traits.name for node, traits in zip(reading.nodes, reading.traits) if traits}
         for fault in faults:
             if fault.node in origin:
                 log.debug("The rewrite of %s failed too: %s", origin[fault.node], fault.error)
                 self._unhealable.add(origin[fault.node])
+            elif fault.node in rewritten:
+                rule = rewritten[fault.node].rule
+                self._unhealable.add(fault.node)
+                self._faults.setdefault(
+                    fault.node, fault._replace(error=f"rewritten by {rule}, {fault.error}")
+                )
+                self._ops[fault.node] = rewritten[fault.node].op
             elif fault.node in ops:
                 self._faults.setdefault(fault.node, fault)
                 self._ops[fault.node] = ops[fault.node]
@@ -160,6 +199,8 @@ class Planner:
         return replace(
             split.plan(),
             healed=tuple(self.healed),
+            checked=self.checker is not None,
+            unchecked=tuple(self.unchecked),
             recovered=(*(skipped or ()), *self.recovered()),
             unused_rewrites=tuple(node.name for node in self._rewrites(split.reading, FORCED))
             if self.heal
@@ -271,6 +312,19 @@ def _spread(split: Split, faults: list[Fault], whole_segments: bool) -> list[Fau
             error = f"its segment still failed after {MAX_ROUNDS} rounds of recovery, the last time on {worst.node}"
             found.update((n.name, Fault(n.name, BYSTANDER, error)) for n in nodes if n.name not in found)
     return list(found.values())
+
+
+def _with_values(gm: fx.GraphModule, reading: Reading) -> fx.GraphModule:
+    """``gm``, or a copy that also has the example values which ``reading`` had to infer."""
+    found = {
+        n.name: v for n, v in zip(reading.nodes, reading.values) if "val" not in n.meta and v is not MISSING
+    }
+    if found:
+        gm = private.copy_module(gm)
+        for node in gm.graph.nodes:
+            if node.name in found:
+                node.meta["val"] = found[node.name]
+    return gm
 
 
 def _reason(fault: Fault) -> str:

@@ -24,6 +24,7 @@ class Steps:
     """What ``compile`` does around placement."""
 
     heal: bool = True
+    check_values: bool = True
     dryrun: bool = False
     pass_through_build_failures: bool = False
     failure_dir: str | os.PathLike[str] | None = None
@@ -34,7 +35,7 @@ class Steps:
     fallback_backend: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("heal", "dryrun", "pass_through_build_failures"):
+        for name in ("heal", "check_values", "dryrun", "pass_through_build_failures"):
             check_flag(name, getattr(self, name))
         if self.progress is not None:
             check_flag("progress", self.progress)

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.process import paused_gc
+from trtsplit.converters.checking.checker import Checker
 from trtsplit.converters.engines import cache_key, engine_module
 from trtsplit.converters.engines.builder import Builder, try_converting
 from trtsplit.converters.engines.engine import Engine, Fault
@@ -166,6 +167,10 @@ def place(source: Source, lowered: Lowered, request: Request, builder: Builder, 
             return builder.build(segments)
 
     planner = planner_for(lowered.gm, request.options, request.build, steps.heal)
+    if steps.check_values:
+        planner.checker = Checker(
+            request.build, builder.cache, timed=lambda: clock.timed("check", "Checking values")
+        )
     with clock.timed("partition", "Partitioning"):
         if request.plan is None:
             folder = None if steps.failure_dir is None else Path(steps.failure_dir)
@@ -173,7 +178,7 @@ def place(source: Source, lowered: Lowered, request: Request, builder: Builder, 
             plan = replace(planner.plan(split, lowered.skipped), decomposed_ops=lowered.preserved)
         else:
             split, plan = planner.replay(request.plan), request.plan
-            if faults := attempt(planner.segments(split)):
+            if faults := planner.check(split) or attempt(planner.segments(split)):
                 raise refusal("A stored plan", faults)
             peers.share([])
     plan = replace(

@@ -48,7 +48,7 @@ def test_the_key_covers_edges_literals_shapes_settings_targets_and_converters(tm
     register_converter(
         torch.ops.aten.sin.default, lambda ctx, t, args, k, n: ctx.net.add_identity(args[0]).get_output(0)
     )
-    assert built(tmp_path, model) == 1
+    assert built(tmp_path, model, check_values=False) == 1
 
 
 @pytest.mark.parametrize(

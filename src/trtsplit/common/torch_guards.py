@@ -1,0 +1,14 @@
+"""What a trace assumes of its symbolic sizes, which torch keeps private."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def assumptions(size: torch.SymInt) -> list[Any]:
+    """Every condition that the trace of ``size`` puts on its sizes, as sympy expressions."""
+    env: Any = size.node.shape_env
+    checks = [check for group in env.deferred_runtime_asserts.values() for check in group]
+    return [env.replace(condition.expr) for condition in (*env.guards, *checks)]
