@@ -71,12 +71,11 @@ class Step:
 
 
 class Steps:
-    """The layers that the outputs, the assertions and ``watched`` need."""
+    """The layers that the outputs and the assertions need, and those of ``watched`` that they give."""
 
     def __init__(self, net: Any, noted: Noted, watched: Iterable[Wire] = ()) -> None:
         self.inputs: list[Wire] = [net.get_input(i) for i in range(net.num_inputs)]
         self.outputs: list[Wire] = [net.get_output(i) for i in range(net.num_outputs)]
-        self.watched = list(watched)
         steps = [_read(net.get_layer(i), i, noted) for i in range(net.num_layers)]
         self.producer = {wire: step for step in steps for wire in step.outputs}
         #: For each loop its trip limits, iterators, recurrences and outputs; for each conditional its condition.
@@ -87,10 +86,12 @@ class Steps:
             elif step.kind == "CONDITION":
                 self.parts[step.layer.conditional].append(step)
         self.assertions = [step for step in steps if step.kind == "ASSERTION"]
-        ends = [self.producer[wire] for wire in (*self.outputs, *self.watched) if wire in self.producer]
+        ends = [self.producer[wire] for wire in self.outputs if wire in self.producer]
         self.live = sorted(self.needed_by([*ends, *self.assertions]), key=lambda step: step.index)
         if any(step.kind in _LOOP_PARTS for step in self.live):
             self._find_loop_bodies()
+        used = {*self.outputs, *(wire for step in self.live for wire in step.inputs)}
+        self.watched = [wire for wire in watched if wire in used]
 
     def sources(self, step: Step) -> list[Step]:
         """The steps that ``step`` needs directly. A loop runs as a whole."""

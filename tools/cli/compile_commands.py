@@ -44,6 +44,9 @@ def add_commands(commands: Any) -> None:
         "--atol", type=float, help="absolute tolerance (default: by dtype and each tensor's scale)"
     )
     parser.add_argument(
+        "--no-networks", action="store_true", help="don't evaluate the engines' networks on the CPU"
+    )
+    parser.add_argument(
         "--fallback-backend", choices=["eager", "inductor"], help="what runs the PyTorch segments"
     )
     flags.add_model_flags(parser)
@@ -122,7 +125,7 @@ def _verify(args: argparse.Namespace) -> int:
         else:
             compiled = _compiled(args, source, fallback_backend=args.fallback_backend)
         result = trtsplit.verify(
-            compiled, source.model, source.args, source.kwargs, rtol=args.rtol, atol=args.atol
+            compiled, source.model, source.args, source.kwargs, rtol=args.rtol, atol=args.atol, networks=not args.no_networks
         )
     print(result)
     return 0 if result else CHECK_FAILED
