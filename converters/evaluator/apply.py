@@ -35,7 +35,8 @@ def apply(step: Step, inputs: Sequence[Value | None]) -> list[Value]:
         return results
     why = next(iter(tainted.values())).why
     reached = _reached(rule, step, inputs, tensors)
-    return [partly(r.tensor, reached | _mask(r), why if reached.any() else r.why) for r in results]
+    inherited = rule.indices in tainted or reached.any()
+    return [partly(r.tensor, reached | _mask(r), why if inherited else r.why) for r in results]
 
 
 def check_against_tensorrt(step: Step, results: Sequence[Value]) -> None:

@@ -125,7 +125,13 @@ def _verify(args: argparse.Namespace) -> int:
         else:
             compiled = _compiled(args, source, fallback_backend=args.fallback_backend)
         result = trtsplit.verify(
-            compiled, source.model, source.args, source.kwargs, rtol=args.rtol, atol=args.atol, networks=not args.no_networks
+            compiled,
+            source.model,
+            source.args,
+            source.kwargs,
+            rtol=args.rtol,
+            atol=args.atol,
+            networks=not args.no_networks,
         )
     print(result)
     return 0 if result else CHECK_FAILED

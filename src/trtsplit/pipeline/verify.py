@@ -201,7 +201,10 @@ class _Checked(nn.Module):
     def _against_eager(self, outputs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
         pairs = []
         for name, actual in outputs.items():
-            expected, node = self.session.eager.get(self.parts.origins.get(name, "")), self.parts.plan.node(name)
+            expected, node = (
+                self.session.eager.get(self.parts.origins.get(name, "")),
+                self.parts.plan.node(name),
+            )
             if (
                 expected is not None
                 and getattr(actual, "shape", None) == expected.shape

@@ -72,7 +72,9 @@ class Networks:
         from trtsplit.pipeline.verify_ops import check_network
 
         with torch.random.fork_rng(devices=[]):
-            found = check_network(name, plan, segment, self.graphs[name], self.build, inputs, self.rtol, self.atol)
+            found = check_network(
+                name, plan, segment, self.graphs[name], self.build, inputs, self.rtol, self.atol
+            )
         if known:
             found = found._replace(
                 max_error=max(known.max_error, found.max_error), unchecked=known.unchecked or found.unchecked
@@ -81,7 +83,9 @@ class Networks:
         return found
 
     def results(self) -> tuple[NetworkCheck, ...]:
-        missed = [NetworkCheck(name, unchecked=self.obstacle) for name in self.names if name not in self.found]
+        missed = [
+            NetworkCheck(name, unchecked=self.obstacle) for name in self.names if name not in self.found
+        ]
         return (*self.found.values(), *missed)
 
 
@@ -115,14 +119,19 @@ def _convert_again(
         return engine_segments(job.run()), job.request.build
 
 
-def _as_compiled(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+def _as_compiled(
+    signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[Any, Any, Any]:
     """Examples and dynamic shapes that export a model with ``signature``."""
     symbols: dict[str, tuple[int, int]] = {}
     flat = signature.flatten(args, kwargs)
     for entry in signature.inputs:
         for size in (size for size in entry.sizes if isinstance(size, Size)):
             symbols[size.symbol] = tuple((end - size.offset) // size.scale for end in (size.least, size.most))  # type: ignore[assignment]
-    dims = {symbol: Dim(f"size{i}", min=max(low, 0), max=high) for i, (symbol, (low, high)) in enumerate(symbols.items())}
+    dims = {
+        symbol: Dim(f"size{i}", min=max(low, 0), max=high)
+        for i, (symbol, (low, high)) in enumerate(symbols.items())
+    }
     shapes = torch.export.ShapesCollection()
     integers = {}
     for i, (entry, value) in enumerate(zip(signature.inputs, flat)):
@@ -140,7 +149,9 @@ def _as_compiled(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[st
     args, kwargs = pytree.tree_unflatten(flat, signature.in_spec)
     if not integers:
         return args, kwargs, shapes if dims else None
-    leaves = [integers.get(i) or (shapes[x] if torch.is_tensor(x) else None) or None for i, x in enumerate(flat)]
+    leaves = [
+        integers.get(i) or (shapes[x] if torch.is_tensor(x) else None) or None for i, x in enumerate(flat)
+    ]
     positional, named = pytree.tree_unflatten(leaves, signature.in_spec)
     return args, kwargs, (*positional, *named.values())
 

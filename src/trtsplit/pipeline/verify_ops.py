@@ -127,7 +127,11 @@ class _Walk(fx.Interpreter):
                 raise _Wrong(node, f"The network's output for it {text}.")
 
     def _undefined(self, error: Undefined, node: fx.Node) -> _Wrong:
-        how = "relies on what TensorRT leaves undefined" if type(error) is Undefined else "would stop the engine"
+        how = (
+            "relies on what TensorRT leaves undefined"
+            if type(error) is Undefined
+            else "would stop the engine"
+        )
         return _Wrong(self.undefined.get(str(error), node), f"Its network {how}: {error}.")
 
     def run_node(self, node: fx.Node) -> Any:
@@ -173,7 +177,9 @@ class _Walk(fx.Interpreter):
             if undefined is not None:  # no fault yet: a later op may drop these elements
                 self.undefined.setdefault(why, node)
         elif isinstance(given, torch.Tensor | np.ndarray | np.generic | int | float):
-            actual = torch.as_tensor(given, dtype=torch.float64 if type(given) is float else None).detach().cpu()
+            actual = (
+                torch.as_tensor(given, dtype=torch.float64 if type(given) is float else None).detach().cpu()
+            )
         else:
             return expected
         if isinstance(expected, int | float) and actual.numel() == 1 and undefined is None:
@@ -183,7 +189,9 @@ class _Walk(fx.Interpreter):
         if actual.numel() != expected.numel():
             return actual
         actual = actual.reshape(expected.shape).to(expected.dtype)
-        return actual if undefined is None else torch.where(undefined.reshape(expected.shape), expected, actual)
+        return (
+            actual if undefined is None else torch.where(undefined.reshape(expected.shape), expected, actual)
+        )
 
     def _compare(self, node: fx.Node, actual: list[Any], expected: list[Any]) -> None:
         operands = [self.env[used] for used in node.all_input_nodes]

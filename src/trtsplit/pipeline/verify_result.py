@@ -27,7 +27,9 @@ class WrongOp(NamedTuple):
     problem: str
 
     def __str__(self) -> str:
-        where = "".join(f", {word} {place}" for word, place in (("in", self.module), ("at", self.source)) if place)
+        where = "".join(
+            f", {word} {place}" for word, place in (("in", self.module), ("at", self.source)) if place
+        )
         code = f"\n    {self.code}" if self.code else ""
         return f"{self.node} ({self.op}){where}{code}\n  {self.problem}"
 
@@ -88,10 +90,16 @@ class Verification:
             else "Ran every segment in PyTorch. No TensorRT engine was run, so this checks the split, not the engines."
         ]
         for name, compared, error, problem in self.checks:
-            result = f"{compared} compared, max error {error:.1e}" if compared else "nothing in eager to compare with"
+            result = (
+                f"{compared} compared, max error {error:.1e}"
+                if compared
+                else "nothing in eager to compare with"
+            )
             lines.append(f"  {name:<18} {problem or result}")
         if "networks" in self.compared:
-            lines.append("Evaluated the engines' networks on the CPU. This checks the conversion, not TensorRT's kernels.")
+            lines.append(
+                "Evaluated the engines' networks on the CPU. This checks the conversion, not TensorRT's kernels."
+            )
         elif self.networks:
             lines.append("No network was evaluated.")
         lines += [self.note] if self.note else []
@@ -101,7 +109,9 @@ class Verification:
         if not self:
             lines.append(f"First divergence: {self.first_divergence}.")
         elif self.unchecked:
-            lines.append(f"Matches eager where it was compared. {len(self.unchecked)} network(s) not checked.")
+            lines.append(
+                f"Matches eager where it was compared. {len(self.unchecked)} network(s) not checked."
+            )
         else:
             lines.append("Matches eager.")
         return "\n".join(lines)

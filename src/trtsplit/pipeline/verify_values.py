@@ -76,7 +76,9 @@ class Comparer:
                 _TOLERANCE.get(node.dtype, base), *map(self.by_node.__getitem__, node.inputs), base
             )
         self.by_tensor: dict[int, tuple[Any, float]] = {}
-        self.default = max((_TOLERANCE.get(node.dtype, base) for node, _ in parts.plan.counted()), default=base)
+        self.default = max(
+            (_TOLERANCE.get(node.dtype, base) for node, _ in parts.plan.counted()), default=base
+        )
 
     def note(self, name: str, value: Any) -> None:
         """``value`` is the result of the node ``name``. Those of bodies have the default tolerance."""
