@@ -54,7 +54,11 @@ def test_on_a_gpu_a_converters_fault_is_told_from_rounding(register_converter):
     assert result or "TensorRT's rounding" in str(result)
     register_converter(aten.sin.default, cosine)
     result = trtsplit.verify(trtsplit.compile(model, X, min_block_size=1, **UNCHECKED), model, X)
-    assert result.ran_engines and result.first_wrong_op.node == "sin" and "fault of the conversion" in str(result)
+    assert (
+        result.ran_engines
+        and result.first_wrong_op.node == "sin"
+        and "fault of the conversion" in str(result)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

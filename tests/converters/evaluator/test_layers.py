@@ -182,6 +182,8 @@ def test_layers_that_the_rtx_builder_may_lack(cpu_net):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_convolutions(net, dtype):
+    if net.on_gpu and dtype == torch.bfloat16:
+        pytest.skip("TensorRT-RTX builds no such deconvolution in bfloat16")
     x, kernel, bias = (t.to(dtype) for t in (rnd(2, 4, 7, 6), rnd(4, 2, 3, 2, seed=1), rnd(4, seed=2)))
     given = (net.input(x), 4, (3, 2), net.weights(kernel), net.weights(bias))
     x, kernel, bias = x.float(), kernel.float(), bias.float()
@@ -310,6 +312,8 @@ def test_rotary_embedding(net, interleaved, expected):
 
 
 def test_quantizing_rounds_to_even_and_clamps(net):
+    if net.on_gpu and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
     x = net.input([[0.5, 1.5, 2.5, 1000], [-1000, 17, 19, 0.3]])
 
     def through(scale, dtype, **fields):
