@@ -143,9 +143,19 @@ class Plan:
             yield from ((node, runs) for node in plan.nodes if node.name not in holders)
 
     @cached_property
+    def _in_place_bytes(self) -> Mapping[tuple[str, str], int]:
+        home = {name: s.name for s in self.segments for name in s.outputs}
+        found = {(home.get(write.node, ""), write.target): 0 for write in self.in_place}
+        return found | {(home.get(write.node, ""), write.node): write.nbytes for write in self.in_place}
+
+    def moved_bytes(self, segment: Segment, name: str) -> int:
+        """The bytes of one input or output. Of a cache that is written in place, only what is written counts."""
+        return self._in_place_bytes.get((segment.name, name), self.node(name).nbytes)
+
+    @cached_property
     def engine_io_bytes(self) -> int:
         """The bytes of all engines' inputs plus outputs in one call, at the example shapes."""
-        own = sum(self.node(name).nbytes for s in self.engines for name in (*s.inputs, *s.outputs))
+        own = sum(self.moved_bytes(s, name) for s in self.engines for name in (*s.inputs, *s.outputs))
         return own + sum(body.runs * body.plan.engine_io_bytes for body in self.bodies)
 
     @cached_property
@@ -347,6 +357,7 @@ def _check(plan: Plan) -> None:
         roles[node.name] = node.role
     named = [(s.name, (*s.nodes, *s.inputs, *s.outputs)) for s in plan.segments]
     named += [(h.node, h.nodes) for h in plan.healed] + [("unused_rewrites", plan.unused_rewrites)]
+    named += [("in_place", (write.node, write.target)) for write in plan.in_place]
     for where, names in named:
         for name in names:
             if name not in roles:

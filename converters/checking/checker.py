@@ -12,7 +12,9 @@ import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.cache_ops import is_cache_write
 from trtsplit.converters.checking import pieces, shrinking
+from trtsplit.converters.checking.caches import check_cache_write
 from trtsplit.converters.checking.calls import Calls
 from trtsplit.converters.checking.memory import Memory
 from trtsplit.converters.checking.pieces import Piece, selects, tensor_of, traits, word_of
@@ -144,6 +146,8 @@ class _GraphCheck:
     def _recall_or_try(
         self, text: str, node: fx.Node, along: Collection[fx.Node], inside: Collection[fx.Node]
     ) -> Verdict:
+        if is_cache_write(node):
+            return check_cache_write(node, self.checker.settings)
         piece = self._cut(node, along, inside)
         if not piece.results or "empty" in word_of(node):
             return Verdict()  # it has no values that could be wrong

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +13,14 @@ from torch import fx, nn
 from torch.autograd.graph import increment_version
 
 from trtsplit.common import torch_sizes
+from trtsplit.common.cache_ops import four_dimensions
+from trtsplit.converters.engines.caches import CacheWrites, Irregular, Run
 from trtsplit.converters.engines.engine import Engine
 from trtsplit.errors import BuildError, ModelError
 from trtsplit.partitioners.plan import Plan
 from trtsplit.partitioners.plan_records import Profile, Segment
+
+log = logging.getLogger("trtsplit")
 
 #: TensorRT asks that each binding starts at a multiple of this many bytes.
 ALIGNMENT = 256
@@ -42,11 +47,18 @@ def aligned(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> t
 class Boundary:
     """Turns a segment's inputs into an engine's bindings, and its bindings into the segment's outputs.
 
-    ``twin`` is the segment's graph. Only shapes are worked out from it, so it needs no weights.
+    ``twin`` is the segment's graph. Only shapes and positions are worked out from it, so it needs no weights.
+    ``in_pytorch`` makes a module of it that can run here, if its weights are at hand.
     """
 
     def __init__(
-        self, plan: Plan, segment: Segment, engine: Engine, device: torch.device, twin: fx.GraphModule
+        self,
+        plan: Plan,
+        segment: Segment,
+        engine: Engine,
+        device: torch.device,
+        twin: fx.GraphModule,
+        in_pytorch: Callable[[], nn.Module] | None = None,
     ) -> None:
         self.plan, self.segment, self.engine, self.device, self.twin = plan, segment, engine, device, twin
         self.dtypes = [getattr(torch, plan.node(name).dtype) for name in segment.outputs]
@@ -58,21 +70,43 @@ class Boundary:
         #: The one profile that calls must use, if the user has named it.
         self.pinned: int | None = None
         self._aliases = {pair[0]: pair[1] for pair in engine.aliases}
+        self._caches = CacheWrites(twin)
+        self._in_pytorch = in_pytorch
+        self._stand_in: nn.Module | None = None
         self._turn = threading.Lock()  # an engine has one set of shapes and one active profile
         self._idle: tuple[Any, list[tuple[int, ...]]] = (None, [])
 
     def call(self, execute: Execute, inputs: Sequence[Any]) -> Any:
         """What the segment's own module would return: one output bare, several as a tuple."""
+        try:
+            runs = self._caches.runs(inputs)
+        except Irregular as why:
+            return self._in_place_of_engine(str(why))(*inputs)
         profile = self.choose(inputs)
         if profile is None:
             results = self._without_engine(inputs)
         else:
             with current(self.device):
                 bound = [self._bind(value) for value in inputs]
+                shaped = [
+                    x.view(four_dimensions(x.shape, runs[i].dim)) if i in runs else x
+                    for i, x in enumerate(bound)
+                ]
                 with self._turn:
-                    given = execute(bound, profile)
-                results = self._unbind(given, inputs, bound)
+                    given = execute(shaped, profile)
+                results = self._unbind(given, inputs, bound, runs)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _in_place_of_engine(self, why: str) -> nn.Module:
+        if self._stand_in is None:
+            if self._in_pytorch is None:
+                raise ModelError(
+                    f"The engine {self.segment.name} can't take this call, since {why}. PyTorch could, but "
+                    "the model was saved with engine_weights=False."
+                )
+            log.warning("%s runs in PyTorch, not as an engine, whenever %s.", self.segment.name, why)
+            self._stand_in = self._in_pytorch()
+        return self._stand_in
 
     def choose(self, inputs: Sequence[Any]) -> int | None:
         """Of the profiles that ``inputs`` fit, the one whose optimal shapes are nearest."""
@@ -97,7 +131,11 @@ class Boundary:
         return aligned(value, self.device, torch.float32 if value.dtype == torch.float64 else value.dtype)
 
     def _unbind(
-        self, given: Sequence[torch.Tensor], inputs: Sequence[Any], bound: list[torch.Tensor]
+        self,
+        given: Sequence[torch.Tensor],
+        inputs: Sequence[Any],
+        bound: list[torch.Tensor],
+        runs: dict[int, Run],
     ) -> list[torch.Tensor]:
         counts = [tensor.numel() for tensor in given]
         if 0 in counts and (any(counts) or self._aliases) and not self.engine.requires_output_allocator:
@@ -108,6 +146,8 @@ class Boundary:
         for index in self._aliases.values():
             if bound[index] is inputs[index]:
                 increment_version(inputs[index])
+            elif index in runs:
+                inputs[index].narrow(*runs[index]).copy_(bound[index].narrow(*runs[index]))
             else:
                 inputs[index].copy_(bound[index])
         results = []

@@ -1,7 +1,8 @@
 """Order that data flow doesn't show: writes in place, random draws and other side effects.
 
 An engine copies its inputs and outputs, so memory that is shared in PyTorch isn't shared across
-one. Writes therefore stay in PyTorch, with every view that a later write shows through.
+one. Writes therefore stay in PyTorch, with every view that a later write shows through. The exception is
+a write to a cache that nothing has touched before it: an engine can do that in place.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import torch
 from torch import fx, nn
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.cache_ops import is_cache_write
 from trtsplit.partitioners.analysis import op_traits, values
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.analysis.strides import MAY_COPY, Strides
@@ -64,7 +66,7 @@ def find(reading: Reading, special: list[int]) -> tuple[Reading, Effects]:
         if traits.opaque and row in reading.table.causes:  # if it has a converter, it is a function
             chained = True
             targets = [n for n in node.all_input_nodes if not _is_parameter(reading, n)]
-        elif kind or targets:
+        elif kind or (targets and not is_cache_write(node)):
             kind = kind or "write"
             reading.refuse(row, Cause(kind, traits.name, _TEXT[kind].format(traits.name)), first=True)
         if chained:
@@ -101,6 +103,10 @@ def order(reading: Reading, found: Effects) -> Reading:
     strides.pin([row for row in drawn_like if not strides.is_dense(row)])  # draws fill memory in order
     if found.writes:
         strides.pin([row for row in _order_writes(reading, found.writes, after) if not strides.is_dense(row)])
+    caches = [row for row in found.writes if is_cache_write(reading.nodes[row])]
+    if caches:  # each is a result of the graph, and so an output of its segment
+        reading.table.inputs = [*reading.table.inputs]
+        reading.table.inputs[-1] = list(dict.fromkeys([*reading.table.inputs[-1], *caches]))
     reading.table.after.update((row, sorted(set(rows) - {row})) for row, rows in sorted(after.items()))
     return reading
 
@@ -148,10 +154,12 @@ def _order_writes(reading: Reading, writes: dict[int, list[Any]], after: dict[in
     parents = {row: found for row in range(len(roles)) if (found := _aliased_inputs(reading, row, writes))}
     for row, found in parents.items():
         memory.union(row, *found)
-    # A caller may pass one tensor for two inputs, and two attributes may share memory.
-    memory.union(
-        *[row for row, role in enumerate(roles) if role == INPUT and reading.kinds[row] != values.INT]
-    )
+    # A caller may pass one tensor for two inputs, and two attributes may share memory. Only a compiled
+    # model has cache writes, and that refuses a call in which a written input overlaps another.
+    inputs = [row for row, role in enumerate(roles) if role == INPUT and reading.kinds[row] != values.INT]
+    apart = any(is_cache_write(reading.nodes[row]) for row in writes)
+    for shared in [[row] for row in inputs] if apart else [inputs]:
+        memory.union(*shared)
     for row, attribute in reading.attributes.items():
         if isinstance(attribute, torch.Tensor):
             memory.union(row, ("storage", private.storage_id(attribute)))
@@ -188,6 +196,8 @@ def _order_writes(reading: Reading, writes: dict[int, list[Any]], after: dict[in
         for region in dict.fromkeys([*touched, *written.get(row, ())]):
             if region not in write_rows:
                 continue
+            if region in written.get(row, ()) and is_cache_write(reading.nodes[row]):
+                _judge_cache_write(reading, row, last_write.get(region), reads[region])
             if region in last_write:
                 after[row].append(last_write[region])
             if region in written.get(row, ()):
@@ -214,3 +224,17 @@ def _order_writes(reading: Reading, writes: dict[int, list[Any]], after: dict[in
             elif memory[row] in undecided or reading.values[row] is not values.MISSING:
                 pinned.append(row)
     return pinned
+
+
+def _judge_cache_write(reading: Reading, row: int, earlier_write: int | None, reads: list[int]) -> None:
+    """TensorRT updates an engine's input, and doesn't promise that other readers of it come first."""
+    cache = reading.nodes[row].all_input_nodes[0]
+    name, text = reading.table.names, ""
+    if earlier_write is not None:
+        text = f"{name[earlier_write]} writes to the same tensor, and an engine updates its input only once"
+    elif reads:
+        text = f"{name[reads[0]]} reads the old contents, which an engine might overwrite first"
+    elif cache.op not in ("placeholder", "get_attr") or cache in reading.nodes[row].args[1:]:
+        text = "an engine writes in place only to a whole input or buffer, from other memory"
+    if text:
+        reading.refuse(row, Cause("write", "", text), first=True)

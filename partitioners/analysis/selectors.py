@@ -125,7 +125,7 @@ def match_ops(
         if isinstance(op, OpOverload):
             by_name[f"?{op.overloadpacket}"] = name
     by_origin = {
-        id(op): str(op) if str(op) in names else str(op.overloadpacket) for op in overloads_of(names)
+        str(op): str(op) if str(op) in names else str(op.overloadpacket) for op in overloads_of(names)
     }
     verdicts: dict[int, str | None] = {}
     matched: dict[int, str] = {}
@@ -135,7 +135,7 @@ def match_ops(
         if id(found) not in verdicts:
             loose = "" if isinstance(nodes[row].target, OpOverload) else f"?{found.packet}"
             verdicts[id(found)] = by_name.get(found.name) or by_name.get(found.packet) or by_name.get(loose)
-        if hit := verdicts[id(found)] or by_origin.get(id(nodes[row].meta.get("original_aten"))):
+        if hit := verdicts[id(found)] or by_origin.get(str(nodes[row].meta.get("original_aten"))):
             matched[row] = hit
     # Composite and in-place ops leave no "original_aten"; the slower record of sources has them.
     missing = {str(op): name for name in set(names) - set(matched.values()) for op in overloads_of([name])}

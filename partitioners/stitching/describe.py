@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from trtsplit.common.cache_ops import is_cache_write
 from trtsplit.partitioners.analysis import selectors
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.place import Placement, fewest_engines
 from trtsplit.partitioners.plan import EDITION, Plan, segment_name
-from trtsplit.partitioners.plan_records import PlanNode, Segment, Together
+from trtsplit.partitioners.plan_records import InPlace, PlanNode, Segment, Together
 from trtsplit.partitioners.stitching.boundaries import Boundary
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.+))?')
@@ -69,7 +70,18 @@ def describe(reading: Reading, placement: Placement, boundaries: list[Boundary],
         tuple(nodes),
         tuple(Together(group.kind, group.subject, named(group.nodes)) for group in table.groups),
         edition=EDITION,
+        in_place=tuple(_in_place(reading, placement)),
     )
+
+
+def _in_place(reading: Reading, placement: Placement) -> list[InPlace]:
+    """The writes that engines do. A cache write's first two arguments are the cache and what is written."""
+    nodes: list[Any] = [reading.nodes[row] for row in sorted(reading.writers) if row not in placement.reasons]
+    return [
+        InPlace(node.name, node.args[0].name, reading.table.nbytes[reading.row[node.args[1]]])
+        for node in nodes
+        if is_cache_write(node)
+    ]
 
 
 def _type(reading: Reading, row: int) -> tuple[str, tuple[int | str, ...] | None]:

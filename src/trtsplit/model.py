@@ -17,8 +17,9 @@ from torch import fx, nn
 
 from trtsplit.common import torch_private as private
 from trtsplit.converters.engines.engine import EngineBytes
-from trtsplit.errors import BuildError, FolderError, StaleWeightsError
+from trtsplit.errors import BuildError, FolderError, ModelError, StaleWeightsError
 from trtsplit.partitioners.plan import Plan
+from trtsplit.runtime import state as states
 from trtsplit.runtime.devices import release_engine_constants
 from trtsplit.runtime.parts import Parts
 from trtsplit.runtime.runners import check_backend, link, run_on, runner
@@ -54,6 +55,7 @@ class CompiledModel(nn.Module):
     def _adopt(self, parts: Parts) -> None:
         self._parts = parts
         self._program: list[fx.GraphModule] = []  # in a list so as not to be a child
+        states.note_initial(parts)
         for name in parts.state if parts.device else ():
             parts.weights[name] = parts.weight_on_device(name)
             private.attach(parts.split, name, parts.weights[name], replace=True)
@@ -136,7 +138,25 @@ class CompiledModel(nn.Module):
                 "A loaded or copied model can't be rebuilt. Compile the model with its new weights."
             )
         state = {name: self._parts.weights[name] for name in self._parts.state}  # it may be on the GPU now
-        self._adopt(self._job.rerun(state | self._watch.replacements()))
+        self._adopt(replace(self._job.rerun(state | self._watch.replacements()), initial=self._parts.initial))
+
+    def reset_state(self) -> None:
+        """Give each buffer that the model writes, such as a cache, the contents that it was compiled with."""
+        self._check_weights()
+        states.reset(self._parts)
+
+    def share_state(self, other: CompiledModel, names: Mapping[str, str] | None = None) -> None:
+        """From now on, use the buffers that ``other`` writes in place of this model's own of the same names.
+
+        ``names`` pairs this model's buffers with the other's, if they differ in name or only some are shared.
+        """
+        if not isinstance(other, CompiledModel):
+            raise ModelError(
+                f"State is shared with a compiled or loaded model, not a {type(other).__name__}."
+            )
+        self._check_weights()
+        other._check_weights()
+        states.share(self._parts, other._parts, names)
 
     def _check_weights(self) -> None:
         if name := self._watch.first_change():

@@ -17,6 +17,7 @@ from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.partitioners.plan_records import Segment
 from trtsplit.runtime.parts import Parts
+from trtsplit.runtime.runners import boundary_of
 
 
 @contextlib.contextmanager
@@ -41,8 +42,7 @@ class EvaluatedSegment(nn.Module):
             with converting(self.build):
                 network = Network(graph, self.build)
                 record = network.seal()
-            device = self.parts.device or torch.device("cpu")
-            self._made = Boundary(self.parts.plan, self.segment, record, device, graph), Evaluator(network)
+            self._made = boundary_of(self.parts, self.segment, record), Evaluator(network)
         return self._made[0].call(self._execute, inputs)
 
     def _execute(self, inputs: list[torch.Tensor], profile: int) -> Sequence[torch.Tensor]:

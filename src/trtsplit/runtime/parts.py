@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,8 @@ class Parts:
     engine_weights: bool = True
     #: Whether ``split`` names the CPU where it means ``device``.
     traced_on_cpu: bool = False
+    #: What each buffer of ``state`` held when the model was compiled; one number, if it held only that.
+    initial: dict[str, torch.Tensor] = field(default_factory=dict)
     #: For the parts of a body, what comes before its segments' names in the whole model.
     prefix: str = ""
 

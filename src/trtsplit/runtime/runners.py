@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from trtsplit.common import torch_private as private
 from trtsplit.converters.engines.boundary import Boundary, current
+from trtsplit.converters.engines.engine import Engine
 from trtsplit.errors import SettingsError
 from trtsplit.partitioners.plan import Segment
 from trtsplit.runtime.bodies import bodies_in
@@ -34,7 +35,7 @@ def runner(parts: Parts, segment: Segment, backend: str | None, inside: Runner |
     if segment.engine and parts.runs_engines and parts.device is not None:
         from trtsplit.converters.engines.engine_module import EngineModule
 
-        boundary = Boundary(parts.plan, segment, parts.engines[segment.name], parts.device, child)
+        boundary = boundary_of(parts, segment, parts.engines[segment.name])
         return EngineModule(boundary, parts.runtime_flags)
     child = parts.on_device(child)
     if found := list(bodies_in(parts, segment)):
@@ -48,6 +49,12 @@ def runner(parts: Parts, segment: Segment, backend: str | None, inside: Runner |
     if backend == "inductor" and not segment.engine and causes.isdisjoint(_EAGER_ONLY) and not unrolls:
         return _Inductor(child)
     return child
+
+
+def boundary_of(parts: Parts, segment: Segment, engine: Engine) -> Boundary:
+    twin = private.fetch(parts.split, segment.name)
+    in_pytorch = partial(parts.on_device, twin) if parts.engine_weights else None
+    return Boundary(parts.plan, segment, engine, parts.device or torch.device("cpu"), twin, in_pytorch)
 
 
 class _Inductor(nn.Module):

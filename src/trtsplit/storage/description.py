@@ -28,6 +28,7 @@ def describe(parts: Parts, bare: Collection[str] = ()) -> tuple[dict[str, Any], 
         return tensors.setdefault(id(tensor), (f"t{len(tensors)}", path, tensor))[0]
 
     graph = codec.encode_graph(parts.split, parts.home, store, bare)
+    initial = {name: store("", tensor) for name, tensor in parts.initial.items()}
     signature = parts.signature
     description = {
         "graph": graph,
@@ -40,6 +41,7 @@ def describe(parts: Parts, bare: Collection[str] = ()) -> tuple[dict[str, Any], 
             for key, path, t in tensors.values()
         },
         "state": sorted(parts.state),
+        "initial": initial,
         "guards": list(signature.guards),
         "arguments": list(signature.names),
         "in_spec": codec.encode_spec(signature.in_spec),
@@ -62,6 +64,8 @@ def assemble(
     **built_with: Any,
 ) -> Parts:
     """The parts that ``describe`` gave ``data`` for. ``built_with`` are their remaining fields."""
+    initial = {name: tensors[key].to("cpu", copy=True) for name, key in data.get("initial", {}).items()}
+    tensors = {key: t for key, t in tensors.items() if key not in data.get("initial", {}).values()}
     split = codec.decode_graph(data["graph"], device, tensors)
     inputs = []
     for name, dtype, sizes, *rest in codec.decode(data["inputs"]):
@@ -93,6 +97,7 @@ def assemble(
         origins=data["origins"],
         runtime_flags=tuple(data["runtime_flags"]),
         stats={},
+        initial=initial,
         ranks=data["ranks"],
         **built_with,
     )

@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.cache_ops import position_sources
 from trtsplit.common.torch_private import pytree
 from trtsplit.errors import FolderError
 
@@ -116,10 +117,12 @@ def decode(data: Any, home: torch.device | None = None, nodes: dict[str, fx.Node
 def encode_graph(
     gm: fx.GraphModule,
     home: torch.device | None,
-    store: Callable[[str, torch.Tensor], str] | None,
+    store: Callable[[str, torch.Tensor], str],
     bare: Collection[str] = (),
+    weights: bool = True,
 ) -> Any:
-    """``store`` names each weight. With None, as for the children in ``bare``, weights are left out."""
+    """``store`` names each weight. Without ``weights``, as for the children in ``bare``, it leaves them out."""
+    checked = () if weights else position_sources(gm.graph)  # these are read before the engine runs
     nodes = []
     attributes: dict[str, Any] = {}
     for node in gm.graph.nodes:
@@ -128,15 +131,15 @@ def encode_graph(
             raise FolderError(f"The graph calls the method {target}, which can't be saved.")
         kwargs = {key: encode(value, home) for key, value in node.kwargs.items()}
         nodes.append([node.name, node.op, target, encode(list(node.args), home), kwargs])
-        if node.op == "get_attr" and store is None:
+        if node.op == "get_attr" and not weights and all(n.target != target for n in checked):
             attributes[target] = {"tensor": None}
         elif node.op in ("get_attr", "call_module"):
             value = private.fetch(gm, target)
             if isinstance(value, fx.GraphModule):
                 attributes[target] = {
-                    "graph": encode_graph(value, home, None if target in bare else store, bare)
+                    "graph": encode_graph(value, home, store, bare, weights and target not in bare)
                 }
-            elif isinstance(value, torch.Tensor) and store is not None:
+            elif isinstance(value, torch.Tensor):
                 attributes[target] = {"tensor": store(target, value)}
             else:
                 raise FolderError(f"The model's {target} is a {type(value).__name__}, which can't be saved.")
