@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import inspect
-from functools import cache
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +11,10 @@ from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.converters.engines import profiles
-from trtsplit.converters.layers.catalog import code_digest, is_built_in
+from trtsplit.converters.engines.fingerprints import function_text, own_code, tensor_digest
+from trtsplit.converters.layers.catalog import is_built_in
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
-from trtsplit.partitioners.analysis.values import raw_bytes
-
-#: With the members of enums, the values that enter a key if a user's converter holds them.
-_PLAIN = (bool, int, float, str, tuple, torch.dtype)
 
 
 def versions() -> dict[str, str]:
@@ -37,13 +30,6 @@ def versions() -> dict[str, str]:
     }
 
 
-@cache
-def _builder_identity() -> str:
-    """Library versions, and our own network code and converters, which change between releases of one number."""
-    code = hashlib.sha256(Path(__file__).with_name("network.py").read_bytes()).hexdigest()
-    return repr((versions(), code, code_digest(), host.platform_name()))
-
-
 class Keys:
     """Makes the keys of one compile, hashing each weight and each user's converter once."""
 
@@ -51,7 +37,7 @@ class Keys:
         self._settings = settings
         gpu = torch.cuda.get_device_name(settings.trt.device.gpu_id) if host.has_gpu() else ""
         #: All that doesn't depend on the segment.
-        self.setup = repr((_builder_identity(), settings.fingerprint(), gpu))
+        self.setup = repr((versions(), own_code(), host.platform_name(), settings.fingerprint(), gpu))
         self._known: dict[int, tuple[Any, str]] = {}  # holds each object, so that its id stays its own
 
     def of(self, segment: fx.GraphModule) -> str:
@@ -84,7 +70,7 @@ class Keys:
         return lines
 
     def of_tensor(self, tensor: torch.Tensor) -> str:
-        return self._once(tensor, _tensor)
+        return self._once(tensor, tensor_digest)
 
     def of_op(self, op: Any) -> str:
         return self._once(op, _converters)
@@ -95,33 +81,8 @@ class Keys:
         return self._known[id(item)][1]
 
 
-def _tensor(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype}{tuple(tensor.shape)}{hashlib.sha256(raw_bytes(tensor).numpy().data).hexdigest()}"
-
-
 def _converters(op: Any) -> str:
-    """The op, and for each converter that a user registered, its code and the values that it closes over."""
-    parts = [private.qualified_name(op)]
-    for converter in internals.converters_for(op):
-        if is_built_in(converter):
-            continue
-        for function in (converter.converter_implementation, converter.capability_validator):
-            function = inspect.unwrap(function)
-            code = getattr(function, "__code__", None)
-            if code is None:
-                parts.append(repr(function))  # has an address, so it never matches in another process
-                continue
-            with contextlib.suppress(OSError):
-                parts.append(hashlib.sha256(Path(code.co_filename).read_bytes()).hexdigest())
-            closure = inspect.getclosurevars(function)
-            held = [
-                *code.co_consts,
-                *(function.__defaults__ or ()),
-                *closure.nonlocals.values(),
-                *closure.globals.values(),
-            ]
-            plain = [item for item in held if isinstance(item, _PLAIN) or hasattr(type(item), "__members__")]
-            parts.append(
-                repr((function.__qualname__, code.co_firstlineno, code.co_code, code.co_names, plain))
-            )
-    return repr(parts)
+    """The op, and each converter that a user registered for it."""
+    theirs = (entry for entry in internals.converters_for(op) if not is_built_in(entry))
+    functions = (f for entry in theirs for f in (entry.converter_implementation, entry.capability_validator))
+    return repr([private.qualified_name(op), *map(function_text, functions)])

@@ -329,4 +329,4 @@ class Network(internals.TRTInterpreter):
             raise BuilderRefused(errors[0][:600] if errors else "TensorRT gave no reason")
         with _timing_cache_lock:
             internals.save_timing_cache(self, config)
-        return record._replace(data=bytes(data))
+        return record._replace(data=memoryview(data))

@@ -69,6 +69,10 @@ def register_rewrite(op: Any, fn: Rule | None = None) -> Any:
     return fn
 
 
+def user_rules() -> Mapping[Op, list[Rule]]:
+    return _USER_RULES
+
+
 @dataclasses.dataclass(frozen=True)
 class Rewrite:
     """A replacement for a node, and for any other with the same op, literals, shapes and dtypes."""

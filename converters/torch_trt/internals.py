@@ -58,6 +58,11 @@ def post_lowering_passes() -> list[Callable[[fx.GraphModule, Any], fx.GraphModul
     return list(_lowering.ATEN_POST_LOWERING_PASSES.passes)
 
 
+def converted_ops() -> set[Any]:
+    user_converters.register_waiting()
+    return {op for registry in REGISTRY.registries for op in registry}
+
+
 def converters_for(target: Any) -> list[Any]:
     """The registry's candidates for ``target``, in the order that it tries them."""
     user_converters.register_waiting()

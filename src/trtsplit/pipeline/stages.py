@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -108,6 +108,16 @@ class Source:
     def is_inference(self) -> bool:
         return any(tensor.is_inference() for tensor in self.weights.values())
 
+    def fields(self, state: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """The fields of ``Parts`` that come from here, given the model's own copies of its ``state``."""
+        return {
+            "device": self.device,
+            "traced_on_cpu": gpu_of(self.program) is None,
+            "weights": {name: state.get(name, tensor) for name, tensor in self.weights.items()},
+            "state": frozenset(state),
+            "transient": frozenset(self.weights.keys() - self.program.state_dict.keys()),
+        }
+
 
 @dataclass(frozen=True)
 class Placed:
@@ -145,14 +155,19 @@ def lower(source: Source, request: Request) -> Lowered:
 
 def own_state(gm: fx.GraphModule, kept: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Give ``gm`` its own copy of each buffer that it writes, or the one in ``kept``. Returns them all."""
-    state = dict(kept)
-    for targets in effectful(gm).values():
-        for path in (str(target.target) for target in targets if target.op == "get_attr"):
-            if path not in state:
-                with torch.inference_mode(False):
-                    state[path] = private.fetch(gm, path).detach().clone()
-            private.attach(gm, path, state[path], replace=True)
+    written = (target for targets in effectful(gm).values() for target in targets if target.op == "get_attr")
+    buffers = {str(node.target): private.fetch(gm, str(node.target)) for node in written}
+    state = state_of(buffers, buffers, kept)
+    for path, tensor in state.items():
+        private.attach(gm, path, tensor, replace=True)
     return state
+
+
+def state_of(
+    names: Iterable[str], weights: Mapping[str, torch.Tensor], kept: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    with torch.inference_mode(False):
+        return {name: kept[name] if name in kept else weights[name].detach().clone() for name in names}
 
 
 def place(source: Source, lowered: Lowered, request: Request, builder: Builder, clock: Stopwatch) -> Placed:
@@ -194,7 +209,6 @@ def assemble(
     placed: Placed,
     request: Request,
     state: Mapping[str, torch.Tensor],
-    stats: dict[str, float],
 ) -> Parts:
     """Gather what the compiled model needs, and give the compile's warnings."""
     program, plan, trt = source.program, placed.plan, request.build.trt
@@ -215,16 +229,12 @@ def assemble(
         split=placed.split.module,
         engines=placed.engines,
         signature=signature,
-        device=source.device,
-        weights={name: state.get(name, tensor) for name, tensor in source.weights.items()},
-        state=frozenset(state),
-        transient=frozenset(source.weights.keys() - program.state_dict.keys()),
         origins={name: origins[name] for s in plan.segments for name in s.outputs if name in origins},
         versions=cache_key.versions(),
         platform=host.platform_name(),
         targets=tuple(f"{major}.{minor}" for major, minor in request.build.targets),
         runtime_flags=tuple(name for name in engine_module.RUNTIME_SETTINGS if getattr(trt, name)),
         ranks=asdict(request.peers.link) if request.peers.link else None,
-        stats=stats,
-        traced_on_cpu=gpu_of(program) is None,
+        stats={},
+        **source.fields(state),
     )

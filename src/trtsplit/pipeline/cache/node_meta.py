@@ -13,6 +13,7 @@ from torch import fx
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_symbols import FUNCTIONS, Fakes
 from trtsplit.errors import FolderError
+from trtsplit.partitioners.analysis import bodies
 from trtsplit.storage import graph_json
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -20,6 +21,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DROPPED = frozenset(
     ("from_node", "tensor_meta", "unbacked_bindings", "source_fn_stack", "seq_nr", "original_aten")
 )
+_RECORDS = {bodies.VERDICT: bodies.Verdict}
 
 
 def _nodes(gm: fx.GraphModule) -> Iterator[fx.Node]:
@@ -42,7 +44,7 @@ def encode(gm: fx.GraphModule) -> Any:
         try:
             data = _value(item, symbols) if key == "val" else graph_json.encode(item)
         except FolderError:
-            if key == "val":
+            if key == "val" or key.startswith("trtsplit"):
                 raise
             return None
         return numbers.setdefault(json.dumps([key, data]), len(numbers))
@@ -63,6 +65,7 @@ def restore(gm: fx.GraphModule, data: Any) -> None:
         (key, reader.value(item) if key == "val" else graph_json.decode(item))
         for key, item in data["entries"]
     ]
+    entries = [(key, _RECORDS[key](*item) if key in _RECORDS else item) for key, item in entries]
     for node, numbers in zip(_nodes(gm), data["nodes"], strict=True):
         for key, item in map(entries.__getitem__, numbers):
             node.meta[key] = dict(item) if type(item) is dict else item  # Torch-TensorRT pops from these
