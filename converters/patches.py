@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import logging
@@ -10,13 +11,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import fx
+from torch.export import ExportedProgram
 
-from trtsplit.common import process
+from trtsplit.common import process, torch_export
 from trtsplit.common import torch_private as private
 from trtsplit.converters.layers import catalog
-from trtsplit.converters.lowering import shielding
+from trtsplit.converters.lowering import shielding, splicing
 from trtsplit.converters.torch_trt import host, internals
-from trtsplit.errors import BuildError
+from trtsplit.converters.torch_trt import lowering as stock
+from trtsplit.errors import BuildError, summary
 from trtsplit.partitioners.analysis import selectors
 
 log = logging.getLogger("trtsplit")
@@ -62,6 +65,7 @@ def patched(
         compiler, refit, backend = internals.LOWERING_CALLERS
         for module in (compiler, refit):
             wrap(module, "pre_export_lowering", _keeping_draws)
+        wrap(stock.TRACER, "export", lambda _: torch_export.export)
         wrap(backend, "repair_input_aliasing", _refusing_lost_writes)
         for module, name in internals.COMPILE_NAMES:
             wrap(module, name, _carrying_modules)
@@ -78,7 +82,12 @@ def _keeping_effects(post_lowering: Callable[..., fx.GraphModule]) -> Callable[.
             log.warning(
                 "Torch-TensorRT doesn't write back the buffers %s between calls; trtsplit.compile does.", lost
             )
-        return shielding.shielded(gm, lambda gm: post_lowering(gm, *args, **kwargs), inputs_only=True)
+        weights = {str(node.target) for node in gm.graph.find_nodes(op="get_attr")}
+        with process.paused_gc():
+            gm = shielding.shielded(gm, lambda gm: post_lowering(gm, *args, **kwargs), inputs_only=True)
+        if shielding.fresh_outputs(gm, weights):
+            gm.recompile()
+        return gm
 
     return call
 
@@ -88,9 +97,20 @@ def _keeping_draws(pre_export_lowering: Callable[..., Any]) -> Callable[..., Any
     def call(*args: Any, **kwargs: Any) -> Any:
         program = private.copy_program(pre_export_lowering(*args, **kwargs))
         shielding.anchor_draws(program.graph_module)
+        # Torch-TensorRT decomposes this copy next, and then drops it.
+        vars(program)["run_decompositions"] = functools.partial(_decomposed, copy.copy(program))
         return program
 
     return call
+
+
+def _decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
+    with process.exclusive(), process.paused_gc():
+        try:
+            return splicing.decompose_program(program, table)
+        except Exception as error:
+            log.debug("Tracing the whole program: %s", summary(error))
+        return program.run_decompositions(dict(table))
 
 
 def _refusing_lost_writes(clone_inputs: Callable[..., Any]) -> Callable[..., Any]:

@@ -78,7 +78,12 @@ def lower(
     prepared = _prepare(program, settings, skipped)
     table, preserved = decomposition_table(settings, options)
     first_edition = "the Plan is of the first edition" if edition == 1 else ""
-    source, traced_whole = _decompose(prepared, table, first_edition or ("" if splice else "asked for"))
+    source, traced_whole = _decompose(
+        prepared,
+        stock.table_for(prepared.graph_module, table),
+        first_edition or ("" if splice else "asked for"),
+        edition == 1,
+    )
 
     steps, fold = passes.chosen(source, skip), passes.Folding()
     doubt = first_edition or passes.reading_weights(steps, settings)
@@ -122,7 +127,7 @@ def _prepare(program: ExportedProgram, settings: Any, skipped: list[Recovered]) 
 
 
 def _decompose(
-    program: ExportedProgram, table: dict[Any, Any], trace_whole: str
+    program: ExportedProgram, table: dict[Any, Any], trace_whole: str, keep_aliases: bool
 ) -> tuple[fx.GraphModule, str]:
     """Splices, unless ``trace_whole`` gives a reason not to or one turns up. Returns that reason too."""
     if not trace_whole:
@@ -132,7 +137,10 @@ def _decompose(
             trace_whole = summary(error)
             log.debug("Tracing the whole program: %s", trace_whole, exc_info=not isinstance(error, Declined))
     try:
-        return private.unlifted(program.run_decompositions(table)), trace_whole
+        decomposed = program.run_decompositions(table)
+        return private.unlifted(
+            decomposed if keep_aliases else stock.without_aliases(decomposed)
+        ), trace_whole
     except Exception as error:
         shared = "expected compiled_fn" in str(error)
         hint = " It writes to a buffer or input that shares memory with another; clone one of them." * shared

@@ -12,6 +12,7 @@ from torch import fx
 
 from trtsplit.common import process
 from trtsplit.common import torch_private as private
+from trtsplit.common import torch_tracing as tracing
 from trtsplit.converters.lowering import folding, shielding
 from trtsplit.converters.lowering.shielding import is_complex
 from trtsplit.converters.torch_trt import internals
@@ -94,17 +95,41 @@ def run(gm: fx.GraphModule, passes: list[Any], settings: Any) -> fx.GraphModule:
     """Raises PassFailed, after which ``gm`` is of no use."""
     mode, updater = _fake_mode(gm), None
     for lowering_pass in passes:
+        if stock.has_nothing_to_do(lowering_pass, gm.graph):
+            continue
+        # Torch-TensorRT's way to update values is slow, and imports much of Inductor.
+        is_known = stock.is_stock(lowering_pass) and lowering_pass not in (
+            stock.FOLD_PASS,
+            internals.COMPLEX_PASS,
+        )
         if isinstance(lowering_pass, Folding):
-            # Folding keeps every node's value, so there is no need to work out again those that read a constant.
             _update_values(updater, mode)
             updater = None
-        elif stock.has_nothing_to_do(lowering_pass, gm.graph):
-            continue
-        elif updater is None and not stock.keeps_values(lowering_pass):
+        elif updater is None and not is_known:
             updater = internals.FakeTensorUpdater(gm)
+        before = {node: node.args for node in gm.graph.nodes} if is_known and updater is None else None
         gm = _run_one(gm, lowering_pass, settings)
+        if before is not None and mode is not None:
+            _infer_values([n for n in gm.graph.nodes if before.get(n) is not n.args], mode)
     _update_values(updater, mode)
     return gm
+
+
+def _infer_values(changed: list[fx.Node], mode: Any) -> None:
+    """Give a value to each of the nodes that has none, or one of the wrong shape or dtype."""
+    for node in changed:
+        is_op = isinstance(node.target, private.OpOverload)
+        if node.op != "call_function" or ("val" in node.meta and not is_op) or tracing.depends_on_data(node):
+            continue
+        try:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: used.meta["val"])
+            with tracing.inferring(mode):
+                value = node.target(*args, **kwargs)  # type: ignore[operator]
+        except Exception:  # the reader infers any value that is still missing
+            log.debug("Inferring the value of %s failed:", node.name, exc_info=True)
+            continue
+        if "val" not in node.meta or _types(value) != _types(node.meta["val"]):
+            node.meta["val"] = value
 
 
 def _run_one(gm: fx.GraphModule, lowering_pass: Any, settings: Any) -> fx.GraphModule:

@@ -173,12 +173,12 @@ def anchor_draws(gm: fx.GraphModule) -> None:
             check.meta.update(node.meta, val=None)
 
 
-def fresh_outputs(gm: fx.GraphModule, weights: Collection[str], views: bool = True) -> None:
+def fresh_outputs(gm: fx.GraphModule, weights: Collection[str], views: bool = True) -> bool:
     """Copy each output that folding made a constant, so that a caller may write to it.
 
-    With ``views``, also each output that is a view of such a constant.
+    With ``views``, also each output that is a view of such a constant. Returns whether there was any.
     """
-    output = gm.graph.output_node()
+    output, count = gm.graph.output_node(), len(gm.graph.nodes)
     for node in output.all_input_nodes:
         base = _viewed(node) if views else node
         if base.op == "get_attr" and base.target not in weights:
@@ -186,6 +186,7 @@ def fresh_outputs(gm: fx.GraphModule, weights: Collection[str], views: bool = Tr
                 copy = gm.graph.call_function(torch.ops.aten.clone.default, (node,))
             copy.meta.update(node.meta)
             output.replace_input_with(node, copy)
+    return len(gm.graph.nodes) > count
 
 
 def _viewed(node: fx.Node) -> fx.Node:

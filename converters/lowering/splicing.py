@@ -58,6 +58,17 @@ def decompose(program: ExportedProgram, table: Mapping[Any, Any]) -> fx.GraphMod
     return gm
 
 
+def decompose_program(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
+    """What ``program.run_decompositions(table)`` computes. Raises Declined as ``decompose`` does."""
+    gm = decompose(program, table)
+    weights = {spec.target for spec in program.graph_signature.input_specs}
+    if gm.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        raise Declined("it writes to a buffer or input")
+    if any(node.target not in weights for node in gm.graph.find_nodes(op="get_attr")):
+        raise Declined("a decomposition brings a tensor of its own")
+    return tracing.with_graph(program, gm)
+
+
 def _survey(program: ExportedProgram) -> bool:
     """Decline what can be seen without tracing. Returns whether the program writes to any tensor."""
     signature, writes = program.graph_signature, False

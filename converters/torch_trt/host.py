@@ -20,10 +20,12 @@ from typing import Any
 
 import torch
 
-from trtsplit.common.process import exclusive, quiet, replaced, stderr_to_debug_log
+from trtsplit.common.process import exclusive, import_put_off, paused_gc, quiet, replaced, stderr_to_debug_log
 from trtsplit.errors import BuildError, MissingExtraError, summary
 
 _INSTALL = 'pip install ".[rtx]" (builds without a GPU) or pip install ".[tensorrt]" in the trtsplit checkout'
+# Torch-TensorRT imports this, and with it most of Inductor, for code that imports it again when it runs.
+_INDUCTOR = "torch._inductor.fx_passes.reinplace"
 _ANSWERS: dict[str, Callable[..., Any]] = {
     "get_device_capability": lambda device=None: (8, 6),
     "current_device": lambda: 0,
@@ -126,6 +128,8 @@ def _import() -> Any:
         # It warns of optional packages that most models don't need, and from C++ of the missing GPU.
         with (
             quiet(logging.WARNING),
+            paused_gc(),
+            import_put_off(_INDUCTOR),
             contextlib.nullcontext() if has_gpu() else stderr_to_debug_log("Importing Torch-TensorRT"),
         ):
             return importlib.import_module("torch_tensorrt")

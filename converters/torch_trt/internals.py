@@ -82,7 +82,24 @@ def registry_settings(settings: Any) -> Iterator[None]:
     with (
         process.replaced(REGISTRY, "compilation_settings", settings),
         process.replaced(REGISTRY, "disallowed_targets", set()),
+        _registry_checked_once(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _registry_checked_once() -> Iterator[None]:
+    """The registry checks every converter's type at each look-up. Do so only when an op has been added."""
+    kind: Any = type(REGISTRY)
+    check, checked = kind.validate_invariants, set()
+
+    def check_if_changed(registry: Any) -> None:
+        state = (id(registry), *map(len, registry.registries))
+        if state not in checked:
+            check(registry)
+            checked.add(state)
+
+    with process.replaced(kind, "validate_invariants", check_if_changed):
         yield
 
 

@@ -9,10 +9,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 
 from trtsplit.converters.torch_trt import host
 
 host.tensorrt_module()
+_lowering = importlib.import_module("torch_tensorrt.dynamo.lowering")
+#: The module whose ``export`` is the one that ``torch_tensorrt.compile`` calls.
+TRACER = importlib.import_module("torch_tensorrt.dynamo._tracer")
 _passes = importlib.import_module("torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass")
 _exclusions = importlib.import_module("torch_tensorrt.dynamo.lowering.constant_fold_exclusions")
 
@@ -54,12 +58,6 @@ SOUGHT: dict[str, tuple[Any, ...]] = {
     "normalize_negative_slice_stop": (operator.neg, aten.neg.default),
     "decompose_dynamic_slice_scatter": (aten.slice_scatter.default,),
 }
-_KEEP_VALUES = (
-    "mark_constant_fold_exclusions",
-    "annotate_fp8_sdpa",
-    "remove_assert_nodes",
-    "remove_num_users_is_0_nodes",
-)
 if torch.distributed.is_available():
     SOUGHT["fuse_distributed_ops"] = (torch.ops._c10d_functional.wait_tensor.default,)
 
@@ -71,6 +69,13 @@ def has_nothing_to_do(lowering_pass: Any, graph: fx.Graph) -> bool:
     )
 
 
-def keeps_values(lowering_pass: Any) -> bool:
-    """Whether the pass only marks nodes or removes unread ones."""
-    return is_stock(lowering_pass) and lowering_pass.__name__ in _KEEP_VALUES
+def table_for(gm: fx.GraphModule, table: dict[Any, Any]) -> dict[Any, Any]:
+    """``table`` less what, since 2.15, Torch-TensorRT knows to be wrong for ``gm``'s dynamic sizes."""
+    narrow = getattr(_lowering, "filter_decomposition_table", None)
+    return table if narrow is None else dict(narrow(table, gm))
+
+
+def without_aliases(program: ExportedProgram) -> ExportedProgram:
+    """Since 2.15, Torch-TensorRT leaves ``aten.alias`` out of its table and removes it afterwards."""
+    remove = getattr(_lowering.passes, "remove_alias_from_exported_program", None)
+    return program if remove is None else remove(program)  # type: ignore[no-any-return]

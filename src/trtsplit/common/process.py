@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
+import sys
 import tempfile
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -97,6 +100,29 @@ def collect_if_owed() -> None:
     owe_collection(0)
     if _owed >= _COLLECT_AFTER and gc.isenabled():
         gc.collect()
+
+
+@contextlib.contextmanager
+def import_put_off(name: str) -> Iterator[None]:
+    """Inside the block, ``import name`` loads nothing until something in that module is used."""
+
+    def remove() -> None:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+
+    def load(attribute: str) -> Any:
+        if attribute.startswith("__"):  # the import system, or inspect, looking the module over
+            raise AttributeError(attribute)
+        remove()
+        return getattr(importlib.import_module(name), attribute)
+
+    stand_in = types.ModuleType(name)
+    vars(stand_in)["__getattr__"] = load
+    sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        remove()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ generates the graph's code six times. Here each of those is done once, and whate
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import threading
 import traceback
@@ -22,9 +23,24 @@ from torch.fx.experimental import proxy_tensor, symbolic_shapes
 
 from trtsplit.common import process
 from trtsplit.common.torch_fakes import LITERALS, Fakes, Unusual, tensor_key
+from trtsplit.errors import ModelError
 
-#: What export raises about the model itself, however it is run.
-MODEL_ERRORS = (symbolic_shapes.GuardOnDataDependentSymNode, torch._dynamo.exc.UserError)
+log = logging.getLogger("trtsplit")
+
+# What export raises about the model itself, however it is run.
+_MODEL_ERRORS = (ModelError, symbolic_shapes.GuardOnDataDependentSymNode, torch._dynamo.exc.UserError)
+
+
+def export(*args: Any, **kwargs: Any) -> ExportedProgram:
+    """The shortcuts lean on torch's insides, so any failure that they may have caused gets a second try."""
+    with process.exclusive(), process.paused_gc():
+        try:
+            return quick_export(*args, **kwargs)
+        except _MODEL_ERRORS:
+            raise
+        except Exception:
+            log.debug("Exporting again without shortcuts, after:", exc_info=True)
+        return torch.export.export(*args, **kwargs)
 
 
 def quick_export(*args: Any, **kwargs: Any) -> ExportedProgram:

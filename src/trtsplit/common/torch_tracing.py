@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree as pytree
 
 from trtsplit.common import process
+from trtsplit.common import torch_private as private
 
 #: Higher-order ops that only run a graph in another mode, and the position of that graph in their arguments.
 NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -113,6 +116,13 @@ def tracer(program: ExportedProgram, table: Mapping[Any, Any]) -> Iterator[Trace
         yield Tracer(mode, plain)
 
 
+@contextlib.contextmanager
+def inferring(mode: FakeTensorMode) -> Iterator[None]:
+    """A context in which ops give fake results, dynamic sizes included."""
+    with mode, enable_python_dispatcher():
+        yield
+
+
 def label(step: int) -> None:
     """Mark the nodes that are traced from now on with ``step``."""
     fx_traceback.current_meta.update(stack_trace=str(step), torch_fn=step)
@@ -147,3 +157,26 @@ def call_like(program: ExportedProgram, graph: fx.Graph) -> None:
     """Make ``graph`` take and give the structures that ``program.module()`` does."""
     signature: Any = program.module_call_graph[0].signature
     graph._codegen = _unlift._get_codegen(signature.in_spec, signature.out_spec, signature.forward_arg_names)
+
+
+def with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
+    """``program`` with the calls of ``gm``, which reads only its weights and writes nothing."""
+    signature, writer = copy.deepcopy(program.graph_signature), private.GraphWriter()
+    inputs = iter(gm.graph.find_nodes(op="placeholder"))
+    weights = {node.target: node for node in gm.graph.find_nodes(op="get_attr")}
+    copies = {}
+    for source, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs):
+        node = next(inputs) if spec.target is None else weights.get(spec.target, source)
+        copies[node] = writer.add(source.name, "placeholder", source.target, (), {}, source.type)
+        copies[node].meta.update(node.meta)
+    for node in gm.graph.nodes:
+        if node not in copies:
+            copies[node] = writer.copy(node, copies.__getitem__, writer.unused_name(node.name))
+    results: Any = writer.graph.output_node().args[0]
+    for output, result in zip(signature.output_specs, results, strict=True):
+        if isinstance(result, fx.Node):
+            output.arg = dataclasses.replace(output.arg, name=result.name)
+    twin = copy.copy(program)
+    twin._graph_module, twin._graph_signature = private.new_module(writer.graph, {}), signature
+    twin._graph_module.meta.update(gm.meta)
+    return twin

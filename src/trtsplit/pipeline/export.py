@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +15,6 @@ from trtsplit.common.process import exclusive, paused_gc
 from trtsplit.common.torch_bodies import traced_with_sources
 from trtsplit.converters.lowering import recurrent
 from trtsplit.errors import ModelError, SettingsError, summary
-
-log = logging.getLogger("trtsplit")
 
 
 def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
@@ -36,7 +33,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         with exclusive(), paused_gc(), recurrent.kept_whole(model), traced_with_sources(model):
-            program = _export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
+            program = torch_export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
         recurrent.reveal(program.graph_module)
         return program
     except ModelError:
@@ -48,17 +45,6 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         elif "Constraints violated" in str(error):
             hint = " ".join(str(error).partition("\n")[2].partition("The error above")[0].split())[:600]
         raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
-
-
-def _export(*args: Any, **kwargs: Any) -> ExportedProgram:
-    """The shortcuts lean on torch's insides, so any failure that they may have caused gets a second try."""
-    try:
-        return torch_export.quick_export(*args, **kwargs)
-    except (ModelError, *torch_export.MODEL_ERRORS):
-        raise
-    except Exception:
-        log.debug("Exporting again without shortcuts, after:", exc_info=True)
-    return torch.export.export(*args, **kwargs)
 
 
 def _distinct(examples: Any) -> Any:
