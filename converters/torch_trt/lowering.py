@@ -78,4 +78,4 @@ def table_for(gm: fx.GraphModule, table: dict[Any, Any]) -> dict[Any, Any]:
 def without_aliases(program: ExportedProgram) -> ExportedProgram:
     """Since 2.15, Torch-TensorRT leaves ``aten.alias`` out of its table and removes it afterwards."""
     remove = getattr(_lowering.passes, "remove_alias_from_exported_program", None)
-    return program if remove is None else remove(program)  # type: ignore[no-any-return]
+    return program if remove is None else remove(program)
