@@ -66,7 +66,7 @@ def difference(
         if wrong.any() and got is shown[0] and word_of(piece.call) not in _EXACT:
             wrong &= _outside(got, *_nudged(piece, inputs, result, wanted, coarsest), coarsest)
         if wrong.any() and word_of(piece.call) in ("remainder", "fmod") and wanted.is_floating_point():
-            wrong &= ~_near_a_multiple(piece.call, eager, wanted, coarsest)
+            wrong &= ~_rounded_remainder(piece.call, eager, got, wanted, coarsest)
         if wrong.any():
             return _describe(piece, eager, *shown, wrong)
     if not says_something:
@@ -101,7 +101,7 @@ def _outside(got: torch.Tensor, low: torch.Tensor, high: torch.Tensor, dtype: to
 def _nudged(
     piece: Piece, inputs: Sequence[Any], result: fx.Node, wanted: torch.Tensor, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The least and greatest result of eager when its inputs move by a few roundings.
+    """The least and greatest result of eager when its inputs move by a few roundings, or it works in float32.
 
     They lie far apart near a pole or a jump, and where large terms cancel.
     """
@@ -114,10 +114,11 @@ def _nudged(
         random = torch.randint(2, value.shape, generator=generator, device="cpu") * 2 - 1
         return (value.float() * (1 + step * (direction or random))).to(value.dtype)
 
-    for number in range(_NUDGES):
-        directions = [(1, -1)[(number + i) % 2] * (number < 2) for i in range(len(inputs))]
+    for number in range(_NUDGES + 1):
+        directions = [(1, -1)[(number + i) % 2] * (number < 3) for i in range(len(inputs))]
+        given = list(map(moved, inputs, directions)) if number else inputs
         try:
-            values = piece.run(list(map(moved, inputs, directions)), torch.device("cpu"))[result]
+            values = piece.run(given, torch.device("cpu"), widen=number % 2 == 0)[result]
         except Exception:
             break
         if values.shape == wanted.shape:
@@ -125,14 +126,15 @@ def _nudged(
     return low.to(wanted.dtype), high.to(wanted.dtype)
 
 
-def _near_a_multiple(
-    call: fx.Node, eager: Mapping[fx.Node, Any], remainder: torch.Tensor, dtype: torch.dtype
+def _rounded_remainder(
+    call: fx.Node, eager: Mapping[fx.Node, Any], got: torch.Tensor, wanted: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Where a rounding decides between a remainder of almost nothing and one of almost the divisor."""
+    """Where a rounding of the operands explains the error, or decides between almost 0 and almost the divisor."""
     x, divisor = (
         torch.as_tensor(eager[a] if isinstance(a, fx.Node) else a).cpu().float().abs() for a in call.args[:2]
     )
-    gap = torch.minimum(remainder.float().abs(), divisor - remainder.float().abs())
+    gap = torch.minimum(wanted.float().abs(), divisor - wanted.float().abs())
+    gap = torch.minimum(gap, (got.float() - wanted.float()).abs())
     return gap <= 2 * torch.finfo(dtype).eps * (x + divisor)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import fx
 
+from trtsplit.common import process
 from trtsplit.common import torch_private as private
 from trtsplit.common.cache_ops import is_cache_write
 from trtsplit.converters.checking import pieces, shrinking
@@ -78,7 +79,7 @@ class Checker:
         """
         faults: dict[str, Fault] = {}
         unchecked: dict[tuple[str, str], list[str]] = defaultdict(list)
-        with self._timed(), sandbox.isolated():
+        with self._timed(), sandbox.isolated(), process.quiet(logging.WARNING):
             graph = _GraphCheck(self, gm, healed, rewrite)
             for names in engines:
                 for node, verdict in graph.verdicts(names):
@@ -217,13 +218,19 @@ class _GraphCheck:
             value = sampler.draw(node) if real is None else sampler.within_limits(node, real)
             piece.constants[node.name] = value.to("cpu" if device.type == "meta" else device)
         module = private.new_module(piece.graph, dict(piece.constants))
-        if rewrites := {node: self.rewrite(node) for node in piece.graph.nodes if node.name in self.rewrites}:
+        if rewrites := {
+            node: self._rewrite(node) for node in piece.graph.nodes if node.name in self.rewrites
+        }:
             if any(
                 found is None or found.rule != self.rewrites[n.name].rule for n, found in rewrites.items()
             ):
                 return Verdict(unchecked="its rewrite doesn't apply to tensors small enough to try")
             module, _ = healer.apply(module, rewrites)  # type: ignore[arg-type]
         return Trial(piece, module, sizes, reach, usual).run(self.checker.settings, self.checker.as_stock)
+
+    def _rewrite(self, copy: fx.Node) -> Rewrite | None:
+        is_resized = copy.meta["val"] is not self.nodes[copy.name].meta["val"]
+        return self.rewrite(copy) if is_resized else self.rewrites[copy.name]
 
 
 def _call_of(node: fx.Node) -> fx.Node:

@@ -122,7 +122,7 @@ class Sampler:
             return values.masked_fill(~self._mask(use, shape), -math.inf) if wide else values
         if not wide:
             ties = flat[(self.seed + 1) % 3 :: 3]
-            ties.mul_(2).round_().div_(2)
+            ties.mul_(2).round_().div_(2).add_(0.0)  # with no negative zero
             self._plant(flat, use.literals())
         elif use.is_pointwise and name != "exponent":
             values.mul_((self._uniform(shape) * 7 - 4).exp_()).clamp_(-60, 60)
