@@ -1,8 +1,10 @@
-"""Which ops break real architectures into several engines, and what healing leaves of that.
+"""What breaks real architectures into several engines, and whether their networks compute eager's values.
 
     python -m benchmarks.sweep [NAME ...]
 
-Plans each model with and without healing, and prints two Markdown tables. Weights are random, nothing is
+Plans each model as compile does, without healing, and without the value check. Evaluates its networks on the
+CPU and compares the outputs with eager's, which checks the conversion and not TensorRT's kernels. Prints
+Markdown tables, and exits with 1 if a model differs or can't be planned. Weights are random, nothing is
 downloaded and no engine is built. Needs torchvision, timm and transformers.
 """
 
@@ -11,13 +13,16 @@ import collections
 import functools
 import sys
 import time
+from typing import NamedTuple
 
 import torch
 
 import trtsplit
 from benchmarks.models import from_config, from_timm, from_torchvision, image, tokens
+from tests.networks import through_networks
 from trtsplit.errors import summary
 
+TOLERANCE = 1e-4
 TORCHVISION = """
     alexnet convnext_tiny efficientnet_b0 googlenet mnasnet0_5 mobilenet_v3_small regnet_y_400mf resnet18
     shufflenet_v2_x0_5 squeezenet1_1 vit_b_32
@@ -70,15 +75,61 @@ def breaks(plan):
     return {node.op for node in plan.fallbacks if node.causes and node.role == "compute"}
 
 
-def plans(builder):
-    """The plans without and with healing."""
+class Result(NamedTuple):
+    plan: trtsplit.Plan
+    unhealed: trtsplit.Plan
+    unchecked: trtsplit.Plan  # made with check_values=False
+    error: float  # of the outputs through the networks, as a share of the norm of eager's
+
+
+def caught(plan):
+    """The ops whose conversion the value check found wrong."""
+    return {entry.subject for entry in plan.recovered if entry.stage == "values"}
+
+
+def measure(builder):
     torch.manual_seed(0)
-    program = torch.export.export(*builder())
-    plan = functools.partial(
-        trtsplit.compile, program, program.example_inputs[0], dryrun=True, min_block_size=1
+    model, args = builder()
+    compile_ = functools.partial(
+        trtsplit.compile, torch.export.export(model, args), args, dryrun=True, min_block_size=1
     )
-    before = plan(heal=False).plan
-    return before, plan(heal=True).plan if before.fallbacks else before
+    compiled = compile_()
+    plan = compiled.plan
+    with torch.no_grad():
+        actual, expected = through_networks(compiled)(*args).double(), model(*args).double()
+    # A setting that changed nothing needs no second compile.
+    return Result(
+        plan,
+        compile_(heal=False).plan if plan.healed else plan,
+        compile_(check_values=False).plan if caught(plan) else plan,
+        float((actual - expected).norm() / expected.norm()) if not torch.equal(actual, expected) else 0.0,
+    )
+
+
+def print_row(name, result):
+    plan = result.plan
+    engines = [len(side.engines) for side in (plan, result.unchecked, result.unhealed)]
+    names = [
+        {h.rule for h in plan.healed},
+        caught(plan),
+        {entry.op for entry in plan.unchecked},
+        breaks(plan),
+    ]
+    cells = [name, *engines, f"{result.error:.0e}", *(", ".join(sorted(found)) for found in names)]
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_totals(results):
+    found = collections.Counter(op for result in results for op in breaks(result.unhealed))
+    remaining = collections.Counter(op for result in results for op in breaks(result.plan))
+    print("\n| Op | Models it breaks | After healing |\n|---|---|---|")
+    for op in sorted(found, key=lambda op: (-found[op], op)):
+        print(f"| {op} | {found[op]} | {remaining[op]} |")
+    print()
+    for side, label in enumerate(("By default", "Without healing", "Without the value check")):
+        plans = [result[side] for result in results]
+        whole, engines = sum(not plan.fallbacks for plan in plans), sum(len(plan.engines) for plan in plans)
+        print(f"{label}: {whole} wholly in TensorRT, {engines} engines in all.")
 
 
 def main():
@@ -89,28 +140,26 @@ def main():
     if unknown := [name for name in names if name not in builders]:
         parser.error(f"unknown model {unknown[0]}; choose from {', '.join(builders)}")
 
-    results = {}
-    print("| Model | Engines | Healed | Rules | Still in PyTorch |\n|---|---|---|---|---|")
+    results = []
+    print(
+        "| Model | Engines | No check | No healing | Error | Rules | Caught | Unchecked | Still in PyTorch |"
+    )
+    print("|---" * 9 + "|")
     for name in names:
         try:
-            before, after = results[name] = plans(builders[name])
+            results.append(measure(builders[name]))
         except Exception as error:
             print(f"{name} was left out: {summary(error)}", file=sys.stderr)
             continue
-        if before.fallbacks:
-            rules, left = ", ".join(sorted({h.rule for h in after.healed})), ", ".join(sorted(breaks(after)))
-            print(f"| {name} | {len(before.engines)} | {len(after.engines)} | {rules} | {left} |", flush=True)
-
-    sides = list(zip(*results.values())) or [(), ()]
-    found, remaining = (collections.Counter(op for plan in side for op in breaks(plan)) for side in sides)
-    print("\n| Op | Models it breaks | After healing |\n|---|---|---|")
-    for op in sorted(found, key=lambda op: (-found[op], op)):
-        print(f"| {op} | {found[op]} | {remaining[op]} |")
-    print(f"\n{len(results)} of {len(names)} models planned in {time.process_time():.0f} CPU seconds.")
-    for label, side in zip(("Without healing", "With healing"), sides):
-        whole, engines = sum(not plan.fallbacks for plan in side), sum(len(plan.engines) for plan in side)
-        print(f"{label}: {whole} wholly in TensorRT, {engines} engines in all.")
+        print_row(name, results[-1])
+    print_totals(results)
+    matching = sum(result.error <= TOLERANCE for result in results)
+    print(
+        f"{matching} of {len(names)} models match eager through their networks, to {TOLERANCE:.0e} in norm. "
+        f"That took {time.process_time():.0f} CPU seconds."
+    )
+    return int(matching < len(names))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -76,6 +76,14 @@ def test_a_wrong_converter_is_caught_before_anything_is_built(
     torch.testing.assert_close(through_networks(compiled)(*X), ERF(*X))
 
 
+def test_with_the_check_off_verify_catches_it(register_converter):
+    register_converter(aten.erf.default, unary("SIN"))
+    compiled = trtsplit.compile(ERF, X, min_block_size=1, check_values=False)
+    assert not compiled.plan.checked and not compiled.plan.fallbacks
+    result = trtsplit.verify(compiled, ERF, X)
+    assert not result and "erf" in str(result)
+
+
 def test_a_wrong_call_is_healed_and_its_replacement_is_checked_too(register_converter):
     register_converter(aten.leaky_relu.default, unary("ABS"))
     model = Fn(lambda x: F.leaky_relu(x.sin()).cos())
