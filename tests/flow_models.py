@@ -11,9 +11,20 @@ def rnd(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(len(shape)))
 
 
+def eagerly(model):
+    """Runs ``model`` as plain Python. Otherwise torch compiles each cond and loop, at every new shape."""
+
+    def run(*args):
+        with torch.compiler.set_stance("force_eager"):
+            return model(*args)
+
+    return run
+
+
 class Branches(nn.Module):
     def __init__(self, inside=torch.relu):
         super().__init__()
+        torch.manual_seed(0)
         self.a, self.b = (nn.Sequential(*[nn.Linear(16, 16) for _ in range(5)]) for _ in range(2))
         self.inside = inside
 
@@ -32,6 +43,7 @@ class Flow(nn.Module):
 
     def __init__(self, function):
         super().__init__()
+        torch.manual_seed(0)
         self.function = function
         self.a, self.b = nn.Sequential(nn.Linear(4, 4), nn.GELU()), nn.Linear(4, 4)
         self.register_buffer("scale", rnd(4))

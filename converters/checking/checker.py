@@ -28,6 +28,7 @@ from trtsplit.converters.engines.engine import Fault
 from trtsplit.converters.healing import healer, sandbox
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.errors import summary
+from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 from trtsplit.partitioners.plan_records import Unchecked
 
 if TYPE_CHECKING:
@@ -188,6 +189,9 @@ class _GraphCheck:
         """On smaller tensors if it is large. What goes wrong there is tried again at the real size."""
         if not self._converts_alike(piece):
             return Verdict(unchecked="cut out of its graph, it would go to another converter")
+        if piece.call.target in RECURRENT_OPS:
+            short = next(shrinking.smaller(piece), None)
+            return self._trial(short, usual) if short else Verdict(unchecked="it can't be cut to a few steps")
         sizes, small = Sizes(piece, self.checker.settings.spans), piece
         for candidate in shrinking.smaller(piece) if piece.largest(sizes.example) > usual else ():
             if self._converts_alike(candidate):

@@ -18,6 +18,7 @@ from torch import fx
 from trtsplit.common import torch_private as private
 from trtsplit.converters.checking.pieces import Piece, argument_names, arguments, is_aten, tensor_of, word_of
 from trtsplit.converters.healing import sandbox
+from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 #: Sizes up to this stay as they are.
 _KEPT = 8
@@ -43,6 +44,8 @@ def smaller(piece: Piece) -> Iterator[Piece]:
     changes: Iterable[_Change]
     if word in _RESHAPES:
         changes = _reshape(call) if is_fed else ()
+    elif call.target in RECURRENT_OPS:
+        changes = _recurrent(call) if is_fed else ()
     elif word == "convolution":
         changes = _convolution(call) if is_fed else ()
     elif word == "native_group_norm":
@@ -143,6 +146,30 @@ def _convolution(call: fx.Node) -> Iterator[_Change]:
     if given["bias"] is not None:
         shapes[given["bias"]] = [outputs * fewer]
     yield _Change(shapes, {"groups": fewer})
+
+
+def _recurrent(call: fx.Node) -> Iterator[_Change]:
+    """Three steps of a narrow layer. Over more, rounding errors grow until any two results differ."""
+    given = arguments(call)
+    states = given["hx"] if isinstance(given["hx"], list | tuple) else [given["hx"]]
+    params, directions = given["params"], 1 + given["bidirectional"]
+    hidden, shown, features = (_shape(node)[-1] for node in (states[-1], states[0], given["input"]))
+    width = min(hidden, 5)
+    out, features = min(shown, width - (shown != hidden)), min(features, 6)
+    gates, count = _shape(params[0])[0] // hidden * width, len(params) // (given["num_layers"] * directions)
+    shapes = {given["input"]: [2, 3, features] if given["batch_first"] else [3, 2, features]}
+    shapes |= {state: [_shape(state)[0], 2, size] for state, size in zip(states, (out, width))}
+    for start in range(0, len(params), count):
+        fed = features if start < count * directions else out * directions
+        own = [[gates, fed], [gates, out], *[[gates]] * (2 * given["has_biases"]), [out, width]]
+        shapes |= zip(params[start : start + count], own)
+    for state in states:
+        if state.op == "get_attr":  # a constant can only be cut
+            batch = min(_shape(state)[1], 2)
+            for node in (given["input"], *states):
+                shapes[node][not (node is given["input"] and given["batch_first"])] = batch
+    if given["input"].op != "get_attr":
+        yield _Change(shapes, {})
 
 
 def _group_norm(call: fx.Node) -> Iterator[_Change]:

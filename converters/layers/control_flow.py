@@ -7,11 +7,13 @@ layers, so a body is converted into the same network as the graph around it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
+from trtsplit.common import torch_private as private
 from trtsplit.converters.layers.table import converter
 from trtsplit.converters.layers.toolkit import Layers, Size, Value
 from trtsplit.converters.torch_trt import internals
@@ -19,6 +21,7 @@ from trtsplit.converters.torch_trt.internals import trt
 from trtsplit.partitioners.analysis import bodies
 
 higher_order = torch.ops.higher_order
+_IN_A_BRANCH = "trtsplit_in_a_branch"
 
 #: Given the carried tensors and one row of each sequence: the next carried tensors, then the rows to stack.
 Step = Callable[[list[Value]], Sequence[Value]]
@@ -67,12 +70,59 @@ def _own(net: Layers, value: Value) -> Value:
 
 @converter(higher_order.cond, when=_is_judged)
 def cond(net: Layers, predicate: Value, true: Any, false: Any, operands: Sequence[Any]) -> list[Value]:
+    # TensorRT-RTX can't build a conditional with results of dynamic shape inside another.
+    nested = internals.IS_RTX and net.node.meta.get(_IN_A_BRANCH)
+    if nested and (shapes := _dynamic_shapes(net, operands)):
+        return _cond_by_loops(net, predicate, (true, false), operands, shapes)
+    for graph in (*bodies.graphs_in(true), *bodies.graphs_in(false)):
+        for holder in bodies.holders(graph):
+            holder.meta[_IN_A_BRANCH] = True
     conditional = net.trt.add_if_conditional()
     conditional.name = net.name()
     conditional.set_condition(_truth(net, predicate))
     inputs = _shared(net, operands, lambda x: net.out(conditional.add_input(net.tensor(x))))
     results = [[_own(net, result) for result in _run(net, body, inputs)] for body in (true, false)]
     return [net.out(conditional.add_output(*pair)) for pair in zip(*results, strict=True)]
+
+
+def _dynamic_shapes(net: Layers, operands: Sequence[Any]) -> list[list[Size]] | None:
+    """The shapes of a cond's results, if any is dynamic and its operands have all their sizes."""
+    nodes: Any = net.node.args[-1]
+    known = {
+        private.expression(size): (value, dim)
+        for node, value in zip(nodes, operands)
+        for dim, size in enumerate(getattr(node.meta["val"], "shape", ()))
+        if isinstance(size, torch.SymInt)
+    }
+    shapes = [result.shape for result in net.node.meta["val"]]
+    needed = [
+        private.expression(size) for shape in shapes for size in shape if isinstance(size, torch.SymInt)
+    ]
+    if not needed or not all(size in known for size in needed):
+        return None
+    return [[n if isinstance(n, int) else net.size(*known[private.expression(n)]) for n in s] for s in shapes]
+
+
+def _cond_by_loops(
+    net: Layers, predicate: Value, branches: Sequence[Any], operands: Sequence[Any], shapes: list[list[Size]]
+) -> list[Value]:
+    """Each branch as a loop of one trip or none, which replaces the results if it runs."""
+    results = [net.full(shape, 0, value.dtype) for shape, value in zip(shapes, net.node.meta["val"])]
+    taken = net.tensor(_truth(net, predicate), torch.int32)
+    for body, trips in zip(branches, (taken, net.sub(1, taken))):
+        loop = _new_loop(net)
+        loop.add_trip_limit(trips, trt.TripLimit.COUNT)
+        states = [loop.add_recurrence(result) for result in results]
+        inputs = _shared(net, operands, partial(_carried_unchanged, net, loop))
+        results = _close(net, loop, states, _run(net, body, inputs))
+    return results
+
+
+def _carried_unchanged(net: Layers, loop: Any, value: Value) -> Value:
+    """``value``, such that whatever reads it lies inside ``loop``."""
+    state = loop.add_recurrence(net.tensor(value))
+    state.set_input(1, _own(net, net.out(state)))
+    return state.get_output(0)
 
 
 @converter(higher_order.while_loop, when=_is_judged)
@@ -99,20 +149,23 @@ def map_(net: Layers, body: Any, rows: Sequence[Value], shared: Sequence[Any], *
     return scan(net, body, [], rows, shared)
 
 
-def over_rows(
-    net: Layers, step: Step, carried: Sequence[Value], sequences: Sequence[Value], reverse: bool = False
-) -> list[Value]:
+@converter(torch.ops.aten.clone.default, when=lambda node, *_, **__: node.args[0].op == "placeholder")
+def copy_of_an_input(net: Layers, x: Value, *, memory_format: Any) -> Value:
+    """How a body hands a value on unchanged. Torch-TensorRT takes that only for static shapes."""
+    return _own(net, net.tensor(x))
+
+
+def over_rows(net: Layers, step: Step, carried: Sequence[Value], sequences: Sequence[Value]) -> list[Value]:
     """A loop along dimension 0 of ``sequences``. Gives the last carried tensors, then the stacked rows."""
     length: Size = net.tensor(net.size(sequences[0], 0), torch.int32)
     loop = _new_loop(net)
     loop.add_trip_limit(length, trt.TripLimit.COUNT)
     states = [loop.add_recurrence(net.tensor(value)) for value in carried]
-    rows = [loop.add_iterator(net.tensor(sequence), 0, reverse) for sequence in sequences]
+    rows = [loop.add_iterator(net.tensor(sequence), 0) for sequence in sequences]
     results = step([net.out(layer) for layer in (*states, *rows)])
     found = _close(net, loop, states, results[: len(states)])
     for row in results[len(states) :]:
-        order = trt.LoopOutput.REVERSE if reverse else trt.LoopOutput.CONCATENATE
-        stacked = loop.add_loop_output(row, order, 0)
+        stacked = loop.add_loop_output(row, trt.LoopOutput.CONCATENATE, 0)
         stacked.set_input(1, length)
         found.append(net.out(stacked))
     return found

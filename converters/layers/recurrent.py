@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, as one TensorRT loop for each layer and direction."""
+"""LSTM, GRU and RNN, as one TensorRT loop for each layer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import fx
 
 from trtsplit.converters.layers.control_flow import over_rows
 from trtsplit.converters.layers.table import converter
-from trtsplit.converters.layers.toolkit import Layers, Size, Value
+from trtsplit.converters.layers.toolkit import Layers, Value
 from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 aten = torch.ops.aten
@@ -71,41 +71,38 @@ def recurrent(
     initial = list(hx) if isinstance(hx, tuple | list) else [hx]
     order, directions = [1, 0, 2] if batch_first else [0, 1, 2], 1 + bidirectional
     x, count = net.permute(x, order), len(params) // (layers * directions)
-    batch = net.size(x, 1)
     finals = []
-    for layer in range(layers):
-        outputs = []
-        for direction in range(directions):
-            index = layer * directions + direction
-            weights = params[index * count : (index + 1) * count]
-            first = [net.gather(state, index, 0) for state in initial]
-            *last, output = _direction(net, x, first, weights, has_biases, batch, reverse=direction == 1)
-            finals.append([net.unsqueeze(state, 0) for state in last])
-            outputs.append(output)
-        x = net.concat(outputs, 2)
+    for layer in range(0, layers * directions, directions):
+        own = [params[index * count : (index + 1) * count] for index in range(layer, layer + directions)]
+        weights = [_stacked(net, alike) for alike in zip(*own)]
+        first = [net.narrow(state, 0, layer, directions) for state in initial]
+        *last, x = _layer(net, x, first, weights, has_biases)
+        finals.append(last)
     return [net.permute(x, order), *(net.concat(states, 0) for states in zip(*finals))]
 
 
-def _direction(
-    net: Layers,
-    x: Value,
-    first: list[Value],
-    weights: Sequence[Value],
-    has_biases: bool,
-    batch: Size,
-    reverse: bool,
+def _stacked(net: Layers, alike: Sequence[Value]) -> Value:
+    """One weight or bias of each direction, as a tensor of rank 3 with the direction first."""
+    if all(isinstance(weight, torch.Tensor) for weight in alike):
+        return torch.stack([torch.atleast_2d(weight) for weight in alike])
+    return net.concat([net.with_rank(weight, 3) for weight in alike], 0)
+
+
+def _layer(
+    net: Layers, x: Value, first: list[Value], weights: Sequence[Value], has_biases: bool
 ) -> list[Value]:
-    """The last states of one layer in one direction, then its output for every step."""
+    """The last states of one layer, then its output. Both directions take their steps in the same loop."""
     input_weight, hidden_weight, *rest = weights
     input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
+    (length, batch, features), (directions, width, size) = net.shape(x), hidden_weight.shape
 
     def linear(value: Value, weight: Value, bias: Value = None) -> Value:
         product = net.matmul(value, weight, transpose_b=True)
         return product if bias is None else net.add(product, bias)
 
     def gates(value: Value, count: int) -> list[Value]:
-        width = hidden_weight.shape[0] // count
-        return [net.window(value, [0, i * width], [batch, width], [1, 1]) for i in range(count)]
+        each = width // count
+        return [net.window(value, [0, 0, i * each], [directions, batch, each], [1] * 3) for i in range(count)]
 
     def step(inputs: list[Value]) -> list[Value]:
         *states, fed = inputs
@@ -114,5 +111,16 @@ def _direction(
         hidden = linear(hidden, *projection) if projection else hidden
         return [hidden, *others, hidden]
 
+    def in_step_order(value: Value) -> Value:
+        """[step, direction, ...], with the second direction's steps reversed."""
+        if directions == 1:
+            return value
+        backwards = net.narrow(net.narrow(value, 1, 1, 1), 0, net.maximum(net.sub(length, 1), 0), length, -1)
+        return net.concat([net.narrow(value, 1, 0, 1), backwards], 1)
+
     # The input's share of all steps is one product, outside the loop.
-    return over_rows(net, step, first, [linear(x, input_weight, input_bias)], reverse)
+    fed = linear(net.reshape(x, [1, net.mul(length, batch), features]), input_weight, input_bias)
+    fed = net.permute(net.reshape(fed, [directions, length, batch, width]), [1, 0, 2, 3])
+    *last, output = over_rows(net, step, first, [in_step_order(fed)])
+    output = net.permute(in_step_order(output), [0, 2, 1, 3])
+    return [*last, net.reshape(output, [length, batch, directions * size])]

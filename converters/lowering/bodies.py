@@ -12,23 +12,41 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.torch_bodies import retarget
 from trtsplit.converters.lowering import counters, folding, shielding
 from trtsplit.partitioners.analysis import bodies
 from trtsplit.partitioners.analysis.op_traits import traits_of
+
+aten = torch.ops.aten
 
 #: Each constant node, with the path of the module that owns it if it is a weight.
 Constants = Mapping[fx.Node, str]
 
 
-def prepare(gm: fx.GraphModule) -> None:
-    """Ready the bodies of an exported graph for decomposition, which fails on one that holds a tensor."""
+def prepare(program: ExportedProgram) -> None:
+    """Ready ``program``'s bodies for decomposition, which fails on one that holds a tensor."""
+    gm = program.graph_module
+    if bodies.holders(gm):
+        _prepare(gm)
+        program.constants.update({str(n.target): private.fetch(gm, str(n.target)) for n in _tensors(gm)})
+
+
+def _prepare(gm: fx.GraphModule) -> None:
     for node in bodies.holders(gm):
         for body in bodies.bodies_of(gm, node).values():
-            prepare(body)
+            _prepare(body)
             shielding.anchor_draws(body)
-            _hoist(gm, node, body, _tensors(body))
+            for copy in body.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+                retarget(copy, aten.clone.default)  # or a write to the copy would count as one to the input
+            held = _tensors(body)
+            paths = {str(read.target) for read in held}
+            _hoist(gm, node, body, held)
+            for path in paths:
+                registry, name = private.slots(body, path)[-1]
+                del registry[name]
         for changed in (gm, *bodies.bodies_of(gm, node).values()):
             changed.recompile()
 
@@ -119,7 +137,7 @@ def _hoist(gm: fx.GraphModule, holder: fx.Node, body: fx.GraphModule, constants:
     for node in reversed(moved):
         if output in node.users:  # a caller may write to a result
             with body.graph.inserting_before(output):
-                copy = body.graph.call_function(torch.ops.aten.clone.default, (node,))
+                copy = body.graph.call_function(aten.clone.default, (node,))
             copy.meta.update(node.meta)
             output.replace_input_with(node, copy)
         if node.users:

@@ -1,7 +1,7 @@
 """Turns the counters of control flow from Python integers into tensors, which can stay inside an engine.
 
-A counter is an integer that a while_loop carries, or that ``item()`` reads from a tensor. Where only
-PyTorch can use one, it is still read with ``item()``.
+A counter is an integer that a while_loop carries or that ``item()`` reads from a tensor, or a comparison
+of integers. Where only PyTorch can use one, it is still read with ``item()``.
 """
 
 from __future__ import annotations
@@ -45,6 +45,10 @@ def _is_integer(item: Any) -> bool:
     return type(_value(item)) in (int, torch.SymInt)
 
 
+def _tensors(gm: fx.GraphModule) -> list[torch.Tensor]:
+    return [value for node in gm.graph.nodes if isinstance(value := _value(node), torch.Tensor)]
+
+
 class _Writer:
     """Adds calls before the node ``place``, each with its source line and a value of its own."""
 
@@ -73,7 +77,7 @@ _SOURCES = ("stack_trace", "nn_module_stack")
 def carry_as_tensors(gm: fx.GraphModule, loop: fx.Node) -> None:
     """Let ``loop``, if it is a while_loop, carry a tensor for each integer. Changes its bodies."""
     inner = bodies.bodies_of(gm, loop)
-    tensors = [value for node in gm.graph.nodes if isinstance(value := _value(node), torch.Tensor)]
+    tensors = _tensors(gm)
     if "condition" not in inner or (mode := private.fake_mode_of(tensors)) is None:
         return
     carried: list[Any] = list(loop.args[2])  # type: ignore[arg-type]
@@ -95,6 +99,11 @@ def carry_as_tensors(gm: fx.GraphModule, loop: fx.Node) -> None:
             for user in users:
                 user.replace_input_with(node, item)
         results = bodies.results_of(inner["body"])
+    goes_on, output = bodies.results_of(inner["condition"])[0], inner["condition"].graph.output_node()
+    if isinstance(_value(goes_on), torch.SymBool):
+        output.args = (
+            _Writer(output, mode)(aten.scalar_tensor.default, goes_on, **like | {"dtype": torch.bool}),
+        )
     loop.update_arg(2, tuple(carried))
     loop.meta["val"] = tuple(values)
 
@@ -103,20 +112,29 @@ def use_tensors(gm: fx.GraphModule) -> None:
     """Give each call that can take a counter as a tensor that tensor. Leaves unread nodes behind."""
     counters: set[fx.Node] = set()
     twins: dict[fx.Node, fx.Node] = {}
-    mode = private.fake_mode_of(map(_value, gm.graph.nodes))
+    tensors = _tensors(gm)
+    mode = private.fake_mode_of(tensors)
 
     def is_counter(item: Any) -> bool:
         return isinstance(item, fx.Node) and item in counters
 
     def twin(item: Any) -> Any:
         if is_counter(item) and item not in twins:
-            twins[item] = _as_tensor(_Writer(item, mode), item, [twin(arg) for arg in item.args])
+            write, args = _Writer(item, mode), [twin(arg) for arg in item.args]
+            if all(map(_is_integer, args)):
+                args[0] = write(
+                    aten.scalar_tensor.default, args[0], dtype=torch.int64, device=tensors[0].device
+                )
+            twins[item] = _as_tensor(write, item, args)
         return twins[item] if is_counter(item) else item
 
     for node in list(gm.graph.nodes) if mode else ():
         found = [is_counter(arg) for arg in node.args]
         if node.target is ITEM and type(_value(node)) in (torch.SymInt, torch.SymBool):
             counters.add(node)
+        elif node.target in _ARITHMETIC and isinstance(_value(node), torch.SymBool):
+            if all(map(_is_integer, node.args)):  # of two sizes, too
+                counters.add(node)
         elif node.op != "call_function" or not any(found):
             continue
         elif node.target in _ARITHMETIC:

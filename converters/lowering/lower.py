@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
-from trtsplit.converters.lowering import folding, passes, shielding, splicing
+from trtsplit.converters.lowering import bodies, folding, passes, recurrent, shielding, splicing
 from trtsplit.converters.lowering.decompositions import corrected
 from trtsplit.converters.lowering.templates import Declined
 from trtsplit.converters.torch_trt import internals
@@ -78,6 +78,9 @@ def lower(
     prepared = _prepare(program, settings, skipped)
     table, preserved = decomposition_table(settings, options)
     first_edition = "the Plan is of the first edition" if edition == 1 else ""
+    if not first_edition:
+        recurrent.hide(prepared.graph_module)
+        bodies.prepare(prepared)
     source, traced_whole = _decompose(
         prepared,
         stock.table_for(prepared.graph_module, table),
@@ -88,8 +91,11 @@ def lower(
     steps, fold = passes.chosen(source, skip), passes.Folding()
     doubt = first_edition or passes.reading_weights(steps, settings)
     if not first_edition:
+        inner = [step for step in steps if step not in (stock.FOLD_PASS, internals.COMPLEX_PASS)]
+        bodies.lower(source, lambda body: _run_passes(body, inner, settings, options, skipped))
         steps = [fold if step is stock.FOLD_PASS else step for step in steps]
     gm = _run_passes(source, steps, settings, options, skipped)
+    recurrent.reveal(gm)
     read = {str(node.target) for node in source.graph.find_nodes(op="get_attr")}
     shielding.fresh_outputs(gm, read, views=not first_edition)
     private.copy_calling_convention(source.graph, gm.graph)

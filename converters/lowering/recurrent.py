@@ -7,23 +7,34 @@ the length and fixes a dynamic one. So while it traces, an op of ours that only 
 from __future__ import annotations
 
 import contextlib
+import re
+import threading
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
+from trtsplit.common import process
 from trtsplit.common import torch_private as private
-from trtsplit.common.torch_bodies import retarget
+from trtsplit.common.torch_bodies import recurrent_modules_calling, retarget
 from trtsplit.errors import ModelError
 from trtsplit.partitioners.analysis.bodies import graphs_in
 from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 _LIBRARY = torch.library.Library("trtsplit", "FRAGMENT")
+# Export warns of a list that each recurrent module keeps for itself, and that the user can do nothing about.
+_NOISE = (
+    "ignore",
+    re.compile(r"The tensor attributes? (\S+\._flat_weights\[\d+\],? )+w"),
+    UserWarning,
+    None,
+    0,
+)
 
 
 def _shapes(x: Tensor, hx: Any, *options: Any) -> tuple[Tensor, ...]:
@@ -44,7 +55,6 @@ def _stand_in(op: Any) -> Any:
 
 _STAND_INS = {op: _stand_in(op) for op in RECURRENT_OPS}
 _ORIGINALS = {ours: op for op, ours in _STAND_INS.items()}
-_BY_FUNCTION = {getattr(torch, op.overloadpacket.__name__): ours for op, ours in _STAND_INS.items()}
 
 
 def _swap(table: dict[Any, Any], gm: fx.GraphModule) -> None:
@@ -62,13 +72,17 @@ def _swap(table: dict[Any, Any], gm: fx.GraphModule) -> None:
 hide, reveal = partial(_swap, _STAND_INS), partial(_swap, _ORIGINALS)
 
 
-class _Whole(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _routed(name: str, thread: int) -> Callable[..., Any]:
+    """What a recurrent module calls in place of the function ``name`` while ``thread`` exports."""
+    ours, theirs = getattr(torch.ops.trtsplit, name).default, getattr(torch, name)
+
+    def call(*args: Any) -> Any:
+        traced = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
         # The form for packed sequences has a list for its fourth argument. Autocast picks dtypes op by op.
-        padded = func in _BY_FUNCTION and len(args) == 9 and isinstance(args[3], bool)
-        if padded and not torch.is_autocast_enabled(args[0].device.type):
-            return _BY_FUNCTION[func](*args)
-        return func(*args, **(kwargs or {}))
+        whole = traced and isinstance(args[3], bool) and not torch.is_autocast_enabled(args[0].device.type)
+        return (ours if whole else theirs)(*args)
+
+    return call
 
 
 @contextlib.contextmanager
@@ -77,8 +91,13 @@ def kept_whole(model: nn.Module) -> Iterator[None]:
     if not any(isinstance(module, nn.RNNBase) for module in model.modules()):
         yield
         return
+    names = [op.overloadpacket.__name__ for op in RECURRENT_OPS]
+    calls = {name: _routed(name, threading.get_ident()) for name in names}
     try:
-        with _Whole():
+        with (
+            recurrent_modules_calling(calls),
+            process.replaced(warnings, "filters", [_NOISE, *warnings.filters]),
+        ):
             yield
     except Exception as error:
         held = (

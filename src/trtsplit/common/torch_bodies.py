@@ -1,8 +1,9 @@
-"""torch's private API for tracing the graphs inside cond, while_loop, scan and map."""
+"""torch's private API for tracing recurrent layers, and the graphs inside cond, while_loop, scan and map."""
 
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -34,6 +35,10 @@ def traced_with_sources(model: nn.Module) -> Iterator[None]:
     original = debugging.make_eager_backend_with_torch_function_modes
 
     def make_backend(modes: Any) -> Any:
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):  # it would do so in the body, where a change is refused
+                module._update_flat_weights()
+
         def backend(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             paths = {str(id(module)): path for path, module in model.named_modules()}
             for body in gm.modules():
@@ -49,6 +54,21 @@ def traced_with_sources(model: nn.Module) -> Iterator[None]:
         torch._dynamo.config.patch(allow_rnn=True),
     ):
         yield
+
+
+def recurrent_modules_calling(functions: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """A block in which LSTM, GRU and RNN modules call ``functions`` in place of torch's of those names."""
+    stand_in = types.ModuleType("functions")
+    cells = {name: getattr(torch, name) for name in dir(torch) if name.endswith("_cell")}
+    vars(stand_in).update(cells, **functions)
+    return process.replaced(nn.modules.rnn, "_VF", stand_in)
+
+
+def failed_in_a_body(error: BaseException) -> bool:
+    """Whether an export's ``error`` comes from Dynamo, which it runs only on bodies."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException)
 
 
 def _name_modules(body: fx.GraphModule, paths: dict[str, str]) -> None:

@@ -200,8 +200,6 @@ def _why_not_whole(reading: Reading) -> str:
     table = reading.table
     for row, causes in sorted(table.causes.items()):
         if table.roles[row] != DEAD and (traits := reading.traits[row]):
-            if traits.higher_order:
-                return f"has {table.names[row]}, which stays in PyTorch"
             return f"has {traits.name}, and {causes[0].text}"
     for row in sorted(reading.host_sizes):
         if table.roles[row] != DEAD:

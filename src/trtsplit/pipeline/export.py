@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from trtsplit.common import torch_export
 from trtsplit.common import torch_private as private
 from trtsplit.common.process import exclusive, paused_gc
-from trtsplit.common.torch_bodies import traced_with_sources
+from trtsplit.common.torch_bodies import failed_in_a_body, traced_with_sources
 from trtsplit.converters.lowering import recurrent
 from trtsplit.errors import ModelError, SettingsError, summary
 
@@ -39,6 +39,9 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
     except ModelError:
         raise
     except Exception as error:
+        if failed_in_a_body(error) and torch.is_grad_enabled():  # torch can't differentiate every loop
+            with torch.no_grad():
+                return export(model, args, kwargs, dynamic_shapes)
         hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
         if "data-dependent" in str(error):
             hint = "It branches on a tensor's value: use torch.cond or torch.where there."

@@ -1,0 +1,35 @@
+"""cond, while_loop, scan and map, whole inside an engine."""
+
+import pytest
+
+import trtsplit
+from tests import flow_models
+from tests.flow_models import CALLS, EITHER_WAY, ROWS, Branches, Flow
+from tests.networks import on_networks_and_engines
+from tests.support import assert_matches
+
+CLOSE = {"rtol": 5e-3, "atol": 5e-3}
+
+
+@on_networks_and_engines
+def test_a_cond_that_holds_the_work_is_one_engine(through):
+    model = Branches().eval()
+    compiled = trtsplit.compile(model, EITHER_WAY[0])
+    plan = compiled.plan
+    assert list(compiled.engines) == ["_run_on_acc_0"] and plan.op_coverage == plan.flop_coverage == 1
+    assert [(body.role, body.plan.inlined) for body in plan.bodies] == [("true", True), ("false", True)]
+    assert plan.node("cond").flops == sum(node.flops for node, _ in plan.counted()) == 15 * 2 * 4 * 16 * 16
+    assert plan.segments[0].inputs == ("x",)
+    for args in EITHER_WAY:
+        assert_matches(through(compiled), flow_models.eagerly(model), args, **CLOSE)
+
+
+@on_networks_and_engines
+@pytest.mark.parametrize("function", flow_models.WHOLE)
+def test_whole(function, through):
+    model = Flow(function)
+    compiled = trtsplit.compile(model, CALLS[0], dynamic_shapes=ROWS, require_full_compilation=True)
+    assert list(compiled.engines) == ["_run_on_acc_0"]
+    run = through(compiled)
+    for args in CALLS:
+        assert_matches(run, flow_models.eagerly(model), args, **CLOSE)
