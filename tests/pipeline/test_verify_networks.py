@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import trtsplit
 from tests.cases import Fn, Fn2, rnd
+from tests.decoders import Cached
 from tests.models import Stack, X, dry
 from tests.networks import on_networks_and_engines, through_networks
 from tests.support import assert_matches
@@ -137,3 +138,18 @@ def test_a_model_runs_through_its_networks_at_other_sizes(through):
 def test_through_networks_fails_if_no_network_ran():
     with pytest.raises(AssertionError, match="no network ran"):
         through_networks(dry(Wave(), min_block_size=5))(*X)
+
+
+def test_a_compile_from_the_cache_has_its_networks_evaluated(tmp_path):
+    model = waves()
+    compiled = [trtsplit.compile(model, X, min_block_size=1, cache_dir=tmp_path) for _ in range(2)][1]
+    result = trtsplit.verify(compiled, model, X)
+    assert compiled.stats["cached"] and result and result.networks[0].compared and not result.unchecked
+
+
+def test_a_cache_that_the_model_writes_is_checked_and_left_alone():
+    model, args = Cached().eval(), (rnd(2, 3, 1, 4), torch.tensor([3]))
+    compiled = dry(model, args)
+    result = trtsplit.verify(compiled, model, args)
+    assert result and result.networks[0].compared and not result.unchecked, str(result)
+    assert torch.equal(compiled.state_dict()["cache"], Cached().cache)

@@ -88,7 +88,7 @@ def padding(step: Step, x: Tensor) -> Tensor:
 
 @layer("SLICE", data=(0, 4))
 def slice_(step: Step, x: Tensor, *given: Tensor | None) -> Tensor:
-    start, size, stride, filler, axes = (*given, *[None] * (5 - len(given)))
+    start, size, stride, filler, axes = (given[i] if i < len(given) else None for i in range(5))
     starts, sizes = _setting(step, "start", start), _setting(step, "shape", size)
     strides, chosen = _setting(step, "stride", stride), _setting(step, "axes", axes) or range(x.ndim)
     mode = step.layer.mode.name

@@ -50,15 +50,14 @@ class Networks:
         self.calls: Counter[str] = Counter()
         self.note, self.obstacle = "", "it didn't run on these inputs"
         self.graphs = engine_segments(parts)
-        request = getattr(compiled._job, "request", None)
-        if request is not None and all(map(_has_shapes, self.graphs.values())):
+        if request := getattr(compiled._job, "request", None):
             self.build: BuildSettings = request.build
         elif self.graphs:
             try:
-                self.graphs, self.build = _convert_again(parts, request, model, args, kwargs)
+                self.graphs, self.build = _convert_again(parts, model, args, kwargs)
                 self.note = (
-                    f"{'An engine from the cache' if request else 'A saved or copied model'} holds no network, "
-                    "so they were converted again from the model given, with the converters at hand."
+                    "A loaded or copied model holds no network, so they were converted again from the model "
+                    "given, with the converters at hand."
                 )
             except TrtsplitError as error:
                 self.graphs, self.obstacle = {}, "it can't be converted again"
@@ -89,13 +88,8 @@ class Networks:
         return (*self.found.values(), *missed)
 
 
-def _has_shapes(graph: fx.GraphModule) -> bool:
-    """Converters read each node's dtype and sizes, which a graph from disk has lost."""
-    return all("val" in node.meta for node in graph.graph.find_nodes(op="placeholder"))
-
-
 def _convert_again(
-    parts: Parts, request: Any, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    parts: Parts, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, fx.GraphModule], BuildSettings]:
     """Lower ``model`` and cut it by the Plan of ``parts``. Builds nothing."""
     if parts.ranks is not None:
@@ -105,17 +99,17 @@ def _convert_again(
         from trtsplit.pipeline.stages import Request
 
         plan = parts.plan
-        if request is None:
-            inside = [own.node(name) for own, segment in plan.all_engines.values() for name in segment.nodes]
-            doubles = any(node.dtype == "float64" for node in inside)
-            request = Request.of({"plan": plan, "dryrun": True, "truncate_double": doubles}, Peers(model))
-            if parts.versions.get("trtsplit", "").startswith("0.1.") and plan.edition == 1:
-                request = replace(request, build=replace(request.build, own_converters=False))
-        steps = replace(request.steps, dryrun=True, check_values=False, cache_dir=None)
+        inside = [own.node(name) for own, segment in plan.all_engines.values() for name in segment.nodes]
+        doubles = any(node.dtype == "float64" for node in inside)
+        settings = {"plan": plan, "dryrun": True, "check_values": False, "truncate_double": doubles}
+        request = Request.of(settings, Peers(model))
+        if parts.versions.get("trtsplit", "").startswith("0.1.") and plan.edition == 1:
+            # That release had no converters of its own, so its engines are like these networks.
+            request = replace(request, build=replace(request.build, own_converters=False))
         shapes = None
         if not isinstance(model, ExportedProgram):
             args, kwargs, shapes = _as_compiled(parts.signature, args, kwargs)
-        job = Job(replace(request, plan=plan, steps=steps), model, args, kwargs, shapes)
+        job = Job(request, model, args, kwargs, shapes)
         return engine_segments(job.run()), job.request.build
 
 

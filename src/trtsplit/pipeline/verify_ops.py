@@ -8,7 +8,7 @@ the one whose conversion is wrong.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -79,7 +79,8 @@ def check_network(
         return NetworkCheck(name, unchecked=str(error))
     wrong, unchecked = None, ""
     try:
-        outputs = Boundary(plan, segment, record, _CPU, graph).call(walk.execute, copies_of(inputs, _CPU))
+        boundary = Boundary(plan, segment, record, _CPU, graph, _without_stand_in)
+        outputs = boundary.call(walk.execute, copies_of(inputs, _CPU))
         walk.compare_outputs(_items(outputs))
     except _Wrong as error:
         node = plan.node(error.node.name)
@@ -87,6 +88,10 @@ def check_network(
     except (NotChecked, BadBinding, ModelError) as error:
         unchecked = str(error)
     return NetworkCheck(name, walk.compared, walk.max_error, wrong, unchecked)
+
+
+def _without_stand_in() -> NoReturn:
+    raise NotChecked("its engine can't take this call, which runs in PyTorch instead")
 
 
 class _Walk(fx.Interpreter):
@@ -113,7 +118,8 @@ class _Walk(fx.Interpreter):
         self.evaluation: Run
 
     def execute(self, bound: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
-        with self.evaluator.running(bound, profile) as self.evaluation:
+        # Any profile will do: a network that was converted again has one that spans them all.
+        with self.evaluator.running(bound) as self.evaluation:
             self.results = _items(self.run(*self.inputs, enable_io_processing=False))
             try:
                 return self.evaluator.finish(self.evaluation, bound)
