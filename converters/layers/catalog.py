@@ -1,24 +1,32 @@
-"""All of our converters. Import ``find`` from here, so that each module has registered its own first."""
+"""All of our converters. Import ``find`` from here, so that each module has registered its own first.
+
+Where two converters take a node, that of the module imported first gets it.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import pkgutil
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from trtsplit.common import process
+from trtsplit.converters.layers import (  # noqa: F401
+    control_flow,
+    elementwise,
+    functions,
+    indexing,
+    norms,
+    products,
+    recurrent,
+    reductions,
+    slicing,
+    windows,
+)
 from trtsplit.converters.layers.table import code_digest, convert, find, is_built_in
 from trtsplit.converters.torch_trt import internals
+from trtsplit.converters.torch_trt.converting import call_stock_converter
 
 __all__ = ["call_function", "code_digest", "find", "in_stock_interpreter", "is_built_in", "is_in_stock"]
-
-for _module in sorted(found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])):
-    importlib.import_module(f"{__package__}.{_module}")
-
-_STOCK: Callable[..., Any] = internals.TRTInterpreter.call_function
 
 
 def call_function(interpreter: Any, target: Any, args: Any, kwargs: Any) -> Any:
@@ -26,7 +34,7 @@ def call_function(interpreter: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = internals.current_node(interpreter)
     if found := find(node, interpreter.compilation_settings):
         return convert(found, interpreter, node)
-    return _STOCK(interpreter, target, args, kwargs)
+    return call_stock_converter(interpreter, target, args, kwargs)
 
 
 @contextlib.contextmanager

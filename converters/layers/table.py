@@ -20,7 +20,7 @@ from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_schemas import with_defaults
-from trtsplit.converters.layers.toolkit import Layers
+from trtsplit.converters.layers.toolkit import Layers, known_value
 from trtsplit.converters.torch_trt import internals
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -57,9 +57,11 @@ def converter(*ops: Any, when: Callable[..., Any] | None = None) -> Callable[[_F
 def find(node: fx.Node, settings: Any) -> Converter | None:
     """Our converter for ``node``, if one takes it. ``settings`` are Torch-TensorRT's."""
     candidates = TABLE.get(node.target)
-    if not candidates:
+    if not candidates or any(
+        "val" not in n.meta and n.op != "get_attr" for n in (node, *node.all_input_nodes)
+    ):
         return None
-    args, kwargs = with_defaults(node.target, *fx.map_arg((node.args, node.kwargs), _value))
+    args, kwargs = with_defaults(node.target, *fx.map_arg((node.args, node.kwargs), known_value))
     for candidate in candidates:
         if candidate.when is None or candidate.when(node, *args, **kwargs):
             return None if _is_a_users(node, settings) else candidate
@@ -71,10 +73,10 @@ def convert(found: Converter, interpreter: Any, node: fx.Node) -> Any:
     net = Layers(interpreter, node)
     with private.real_tensors():
         given = fx.map_arg(
-            (node.args, node.kwargs), lambda used: net.like(interpreter.env[used], _value(used))
+            (node.args, node.kwargs), lambda used: net.like(interpreter.env[used], known_value(used))
         )
         args, kwargs = with_defaults(node.target, *given)
-        return net.result(found.convert(net, *args, **kwargs), _value(node))
+        return net.result(found.convert(net, *args, **kwargs), known_value(node))
 
 
 def is_built_in(registered: Any) -> bool:
@@ -90,8 +92,15 @@ def code_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _value(node: fx.Node) -> Any:
-    return node.meta.get("val")
+def stock_takes(node: fx.Node) -> bool:
+    """For a validator whose converter calls ``net.stock``."""
+    return any(
+        entry.capability_validator(node, _settings()) for entry in internals.converters_for(node.target)
+    )
+
+
+def _settings() -> Any:
+    return internals.REGISTRY.compilation_settings or internals.CompilationSettings()
 
 
 def _is_a_users(node: fx.Node, settings: Any) -> bool:
@@ -108,8 +117,7 @@ def _is_a_users(node: fx.Node, settings: Any) -> bool:
 def _reads_ours(node: fx.Node, *_: Any) -> bool:
     """Torch-TensorRT takes a ``getitem`` only after an op that is in its own registry."""
     source = node.args[0]
-    settings = internals.REGISTRY.compilation_settings or internals.CompilationSettings()
-    return isinstance(source, fx.Node) and find(source, settings) is not None
+    return isinstance(source, fx.Node) and find(source, _settings()) is not None
 
 
 @converter(operator.getitem, when=_reads_ours)

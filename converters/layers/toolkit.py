@@ -15,7 +15,10 @@ import numpy as np
 import torch
 from torch import fx
 
+from trtsplit.common import torch_private as private
+from trtsplit.common.torch_schemas import with_defaults
 from trtsplit.converters.torch_trt import internals
+from trtsplit.converters.torch_trt.converting import call_stock_converter
 from trtsplit.converters.torch_trt.internals import trt
 
 Value = Any
@@ -48,6 +51,22 @@ def dtype_of(value: Value) -> torch.dtype:
 def held(dtype: torch.dtype) -> torch.dtype:
     """The dtype that stands for ``dtype`` in an engine."""
     return torch.float32 if dtype == torch.float64 else dtype
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    """The type in which eager computes a result of ``dtype``, or one that TensorRT has arithmetic for."""
+    return torch.float32 if dtype.is_floating_point else torch.int32 if dtype == torch.bool else dtype
+
+
+def is_empty(tensor: torch.Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in tensor.shape)
+
+
+def known_value(node: fx.Node) -> Any:
+    """What the graph knows of a node's value: a fake tensor, a symbolic size, or a constant itself."""
+    if "val" not in node.meta and node.op == "get_attr" and node.graph.owning_module is not None:
+        return private.fetch(node.graph.owning_module, str(node.target))
+    return node.meta.get("val")
 
 
 def rank(value: Value) -> int:
@@ -105,7 +124,20 @@ class Layers:
         layer.name = f"{self.name()}/{type(layer).__name__}"
         return layer.get_output(index)
 
+    def known_arguments(self) -> list[Any]:
+        """The node's positional arguments as a validator gets them."""
+        node = self.node
+        return with_defaults(node.target, *fx.map_arg((node.args, node.kwargs), known_value))[0]
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        """Call Torch-TensorRT's converter for this node, with other arguments."""
+        return call_stock_converter(self.interpreter, self.node.target, args, kwargs)
+
     # Values
+
+    def copy(self, value: Value) -> Value:
+        """For a result that is just an argument: an engine's outputs need tensors of their own."""
+        return self.out(self.trt.add_identity(self.tensor(value)))
 
     def tensor(self, value: Value, dtype: torch.dtype | None = None) -> Value:
         """``value`` as a TensorRT tensor, cast to ``dtype`` if that is given. A number has rank 0."""
@@ -124,6 +156,8 @@ class Layers:
         """``value`` with the rank and dtype of ``meta``, from which Torch-TensorRT's converters may stray."""
         if isinstance(value, tuple | list) and isinstance(meta, tuple | list):
             return [self.like(*pair) for pair in zip(value, meta)]
+        if value is None:  # a result that nothing reads
+            return None
         if isinstance(value, np.ndarray | np.generic):
             value = torch.as_tensor(value)
         if isinstance(meta, torch.Tensor):
@@ -147,7 +181,7 @@ class Layers:
         if value is not None and isinstance(meta, torch.Tensor):
             return self.tensor(value, meta.dtype)
         if isinstance(value, trt.ITensor) and type(meta) in _SYMBOLS:
-            narrow = torch.int32 if dtype_of(value) == torch.int64 else None
+            narrow = torch.int32 if dtype_of(value) == torch.int64 and not _may_be_huge(meta) else None
             return self.reshape(self.tensor(value, narrow), [1])  # as Torch-TensorRT holds a size
         return value
 
@@ -189,6 +223,10 @@ class Layers:
         if isinstance(x, torch.Tensor):
             return self.tensor(x.reshape([1] * (ndim - x.ndim) + list(x.shape)))
         return self.tensor(x) if rank(x) >= ndim else self.reshape(x, [1] * (ndim - rank(x)) + self.shape(x))
+
+    def along(self, vector: Value, dim: int, ndim: int) -> Value:
+        """``vector`` laid along ``dim`` of a tensor of rank ``ndim``, for broadcasting."""
+        return self.reshape(vector, [self.size(vector, 0) if at == dim % ndim else 1 for at in range(ndim)])
 
     def unsqueeze(self, x: Value, dim: int) -> Value:
         sizes = self.shape(x)
@@ -334,6 +372,11 @@ class Layers:
         a, b = self.aligned([a, b], promoted(a, b))
         plain, transposed = trt.MatrixOperation.NONE, trt.MatrixOperation.TRANSPOSE
         return self.out(self.trt.add_matrix_multiply(a, plain, b, transposed if transpose_b else plain))
+
+
+def _may_be_huge(size: Any) -> bool:
+    ends = (*private.bounds(size), private.hint(size)) if isinstance(size, torch.SymInt) else (size,)
+    return any(end is not None and abs(end) >= 2**31 for end in ends)
 
 
 _SYMBOLS = {

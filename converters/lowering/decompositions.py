@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtsplit.converters.healing.rules.builtin import attention
 from trtsplit.converters.healing.rules.indexing import write_slice
 from trtsplit.converters.healing.sandbox import composite_kernel, mutates
+from trtsplit.partitioners.plan import EDITION
 
 __all__ = ["corrected"]
 
@@ -21,8 +22,8 @@ aten = torch.ops.aten
 Decomposition = Callable[..., Any]
 
 
-def corrected(table: dict[Any, Decomposition]) -> dict[Any, Decomposition]:
-    """A copy of a ``get_decompositions()`` table that keeps eager's values."""
+def corrected(table: dict[Any, Decomposition], edition: int = EDITION) -> dict[Any, Decomposition]:
+    """A copy of a ``get_decompositions()`` table that keeps eager's values. An older ``edition`` gets its own."""
     # Export functionalises in-place ops before it looks here. Other tracers would get a silu_ that
     # doesn't write.
     fixed = {
@@ -30,7 +31,7 @@ def corrected(table: dict[Any, Decomposition]) -> dict[Any, Decomposition]:
         for op, fn in table.items()
         if op not in _DROPPED and not (mutates(op) and fn.__module__.startswith("torch_tensorrt"))
     }
-    for op, guard in _GUARDED.items():
+    for op, guard in (_GUARDED if edition == 1 else _GUARDED | _GUARDED_SINCE_2).items():
         if op in fixed:
             fixed[op] = guard(fixed[op])
     return {**_ADDED, **fixed}
@@ -148,6 +149,15 @@ def _masked_scatter(stock: Decomposition) -> Decomposition:
     return decompose
 
 
+def _index_fill(stock: Decomposition) -> Decomposition:
+    """Stock hands the indices to ``index_copy``, which takes no negative ones."""
+
+    def decompose(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+        return stock(x, dim, torch.where(index < 0, index + (x.shape[dim] if x.ndim else 1), index), value)
+
+    return decompose
+
+
 _REPLACED: dict[Any, Decomposition] = {
     aten._log_softmax.default: _log_softmax,
     torch.ops.prims.var.default: _var,
@@ -158,6 +168,10 @@ _REPLACED: dict[Any, Decomposition] = {
 }
 _ADDED: dict[Any, Decomposition] = {aten.copy.default: _copy, aten.slice_scatter.default: _slice_scatter}
 _GUARDED = {aten.instance_norm.default: _instance_norm, aten.masked_scatter.default: _masked_scatter}
+_GUARDED_SINCE_2 = {
+    aten.index_fill.int_Scalar: _index_fill,
+    aten.index_fill.int_Tensor: _index_fill,
+}
 _DROPPED = {
     # Unrolled into several ops per index, which fixes dynamic sizes. They fail when src is larger than index
     # or without include_self, and "mean" truncates floats and miscounts. Healing has a rule for both.

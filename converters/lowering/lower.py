@@ -42,7 +42,9 @@ class Lowered:
     traced_whole: str = ""
 
 
-def decomposition_table(settings: Any, options: Options) -> tuple[dict[Any, Any], tuple[str, ...]]:
+def decomposition_table(
+    settings: Any, options: Options, edition: int = EDITION
+) -> tuple[dict[Any, Any], tuple[str, ...]]:
     """Torch-TensorRT's table less the forced ops, which must stay recognisable; and which of them it had."""
     table = internals.get_decompositions(
         settings.enable_experimental_decompositions,
@@ -50,7 +52,7 @@ def decomposition_table(settings: Any, options: Options) -> tuple[dict[Any, Any]
         settings.use_distributed_mode_trace,
         use_fp32_acc=settings.use_fp32_acc,
     )
-    table = corrected(table)
+    table = corrected(table, edition)
     kept = _preservable(*options.torch_executed_ops)
     preserved = tuple(name for name in options.torch_executed_ops if _preservable(name) & table.keys())
     return {op: rule for op, rule in table.items() if op not in kept}, preserved
@@ -76,7 +78,7 @@ def lower(
     """
     skipped: list[Recovered] = []
     prepared = _prepare(program, settings, skipped)
-    table, preserved = decomposition_table(settings, options)
+    table, preserved = decomposition_table(settings, options, edition)
     first_edition = "the Plan is of the first edition" if edition == 1 else ""
     if not first_edition:
         recurrent.hide(prepared.graph_module)

@@ -10,14 +10,22 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trtsplit.converters.layers.products import PRODUCTS
+from trtsplit.converters.layers.windows import RESIZES
 from trtsplit.partitioners.analysis.op_traits import traits_of
 
 aten = torch.ops.aten
 Check = Callable[[fx.Node], str | None]
 
 
-def check_for(op: Any, healing: bool) -> Check | None:
-    """With ``healing``, also a fault too rare to be worth an engine break, since a rewrite avoids it."""
+def check_for(op: Any, healing: bool, own_converters: bool) -> Check | None:
+    """The check for a call of ``op`` that none of our converters has taken.
+
+    Without ``own_converters`` the list is that of edition 1, whose Plans depend on it. ``healing`` then adds
+    a fault too rare to be worth an engine break, since a rewrite avoids it.
+    """
+    if own_converters:
+        return _LEFT_OVER.get(op)
     if op in _CHECKS:
         return _CHECKS[op]
     if op is aten.where.self:
@@ -68,6 +76,40 @@ def _misaligns_causal_mask(node: fx.Node) -> str | None:
     return None
 
 
+def _misplaces_samples(node: fx.Node) -> str | None:
+    factors: Any = node.args[-1] or ()
+    if any(not isinstance(factor, int | float) or factor % 1 for factor in factors):
+        return "its converter can't apply this scale factor to a dynamic size as eager does"
+    return None
+
+
+def _miscounts(node: fx.Node) -> str | None:
+    is_fractional = any(type(arg) is float or isinstance(_value(arg), torch.SymFloat) for arg in node.args)
+    return (
+        "its converter may miscount a dynamic range with a fractional bound or step"
+        if is_fractional
+        else None
+    )
+
+
+def _multiplies_integers(node: fx.Node) -> str | None:
+    is_whole = getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64)
+    return "TensorRT has no matrix product of integers" if is_whole else None
+
+
+def _skips_slices(node: fx.Node) -> str | None:
+    indices: Any = node.args[1]
+    return "its converter ignores the slices among the indices" if None in indices else None
+
+
+_LEFT_OVER: dict[Any, Check] = {
+    aten.sort.default: _sorts_vector,
+    aten.topk.default: _sorts_vector,
+    aten.arange.start_step: _miscounts,
+    aten.index_put.default: _skips_slices,
+    **dict.fromkeys(RESIZES, _misplaces_samples),
+    **dict.fromkeys((*PRODUCTS, aten.addmm.default), _multiplies_integers),
+}
 _CHECKS: dict[Any, Check] = {
     aten.amax.default: _reduces_in_float,
     aten.amin.default: _reduces_in_float,

@@ -96,14 +96,14 @@ class TensorRTSupport(Support):
             return Cause("device", "", "the model moves this work to another device")
         try:
             if self._own and find(node, self._settings):
-                return None
+                return self._narrow_arithmetic(node) if self._narrow else None
         except Exception as error:
             return Cause("converter_refused", name, f"the validator for {name} failed: {summary(error)}")
         known = self._known.get(id(node.target))
         if known is None:
             converters = internals.converters_for(node.target) if node.op != "call_module" else []
             built_in = converters and is_built_in(converters[0])
-            fault = known_bugs.check_for(node.target, self._healing) if built_in else None
+            fault = known_bugs.check_for(node.target, self._healing, self._own) if built_in else None
             known = self._known[id(node.target)] = (node.target, converters, fault)
         _, converters, fault = known
         if not converters:

@@ -221,7 +221,8 @@ class Planner:
             from trtsplit.converters.healing.healer import Healer
             from trtsplit.converters.lowering.lower import decomposition_table
 
-            self._healer = Healer(self._accepts, decomposition_table(self.settings.trt, self.options)[0])
+            table, _ = decomposition_table(self.settings.trt, self.options, self.settings.edition)
+            self._healer = Healer(self._accepts, table)
         return self._healer
 
     def _accepts(self, node: fx.Node) -> bool:

@@ -43,6 +43,7 @@ def check(case, device="cpu"):
 
     model = Fn(copy.deepcopy(case.fn)).eval().to(device)
     settings = {"min_block_size": 1, "pass_through_build_failures": True, "cache_dir": None}
+    settings["check_values"] = False  # or healing could hide a wrong converter
     dynamic = case.dynamic and {"args": tuple(case.dynamic)}
     compiled = trtsplit.compile(
         model, moved(case.args), dynamic_shapes=dynamic, **settings | (case.settings or {})
