@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trtsplit.common import records
 from trtsplit.common.files import write_atomically
 from trtsplit.errors import PlanError, SettingsError
+from trtsplit.partitioners.outdated import warn_of_wrong_calls
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.table import (
     COMPUTE,
@@ -229,6 +230,8 @@ class Plan:
             _check(plan)
         except (records.SchemaError, SettingsError, PlanError) as error:
             raise PlanError(f"Not a valid Plan: {error}") from None
+        if plan.edition == 1:
+            warn_of_wrong_calls(plan.nodes, plan.segments)
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
