@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # Ranks are forked from one clean process, so the slow imports are paid for once.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -26,17 +26,23 @@ _pools = {}
 
 
 def on_ranks(size=2):
-    """Decorate a test to run on ``size`` ranks. Its parameters and fixtures are pickled."""
+    """Decorate a test to run on ``size`` ranks. Its parameters and fixtures are pickled.
+
+    The group is gloo's, unless the test has a parameter ``backend``.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def run(**parameters):
-            if size not in _pools:
-                _pools[size] = Pool(size)
-            module = "tests.distributed." + Path(inspect.getfile(test)).stem
-            failures = _pools[size].run(module, test.__name__, parameters)
-            if failures or not _pools[size].whole:
-                _pools.pop(size).close()  # the ranks may be out of step
+            key = (size, parameters.get("backend", "gloo"))
+            if key[1] == "nccl" and torch.cuda.device_count() < size:
+                pytest.skip(f"needs {size} GPUs")
+            if key not in _pools:
+                _pools[key] = Pool(*key)
+            path = Path(inspect.getfile(test)).resolve().relative_to(Path(__file__).resolve().parents[2])
+            failures = _pools[key].run(".".join(path.with_suffix("").parts), test.__name__, parameters)
+            if failures or not _pools[key].whole:
+                _pools.pop(key).close()  # the ranks may be out of step
             if failures:
                 pytest.fail("\n".join(failures), pytrace=False)
 
@@ -56,12 +62,14 @@ def die():
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, backend):
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.pipes, self.workers, self.whole = [], [], True
         for rank in range(size):
             ours, theirs = CONTEXT.Pipe()
-            worker = CONTEXT.Process(target=_serve, args=(rank, size, self.store.port, theirs), daemon=True)
+            worker = CONTEXT.Process(
+                target=_serve, args=(rank, size, self.store.port, theirs, backend), daemon=True
+            )
             worker.start()
             theirs.close()
             self.pipes.append(ours)
@@ -89,12 +97,14 @@ class Pool:
             worker.join()
 
 
-def _serve(rank, size, port, pipe):
+def _serve(rank, size, port, pipe, backend):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     store = dist.TCPStore("127.0.0.1", port)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
+    # The GPU is bound but not made current, which trtsplit must see to itself.
+    gpu = torch.device("cuda", rank) if backend == "nccl" else None
+    dist.init_process_group(backend, None, timedelta(seconds=60), size, rank, store, device_id=gpu)
     while True:
         module, name, parameters = pipe.recv()
         try:
