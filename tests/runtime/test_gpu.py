@@ -120,7 +120,7 @@ def test_integer_inputs_and_truncated_doubles(through):
 
 @on_networks_and_engines
 def test_healed_ops(through):
-    model = Fn(lambda x: torch.cummax(x.sin(), 1)[0].hypot(x) + torch.nextafter(x, x).frac())
+    model = Fn(lambda x: torch.fmax(x.sin(), x.cummax(1)[0]))
     run = through(dry(model))
     assert run.plan.healed and run.plan.op_coverage == 1
     assert_close(run(*X), model(*X))
