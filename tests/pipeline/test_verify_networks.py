@@ -147,9 +147,16 @@ def test_a_compile_from_the_cache_has_its_networks_evaluated(tmp_path):
     assert compiled.stats["cached"] and result and result.networks[0].compared and not result.unchecked
 
 
-def test_a_cache_that_the_model_writes_is_checked_and_left_alone():
-    model, args = Cached().eval(), (rnd(2, 3, 1, 4), torch.tensor([3]))
+@pytest.mark.parametrize("shape", [(2, 3, 8, 4), (2, 3, 8)])
+def test_a_cache_that_the_model_writes_is_checked_and_left_alone(shape):
+    model, args = Cached(shape=shape).eval(), (rnd(2, 3, 1, *shape[3:]), torch.tensor([3]))
     compiled = dry(model, args)
     result = trtsplit.verify(compiled, model, args)
     assert result and result.networks[0].compared and not result.unchecked, str(result)
-    assert torch.equal(compiled.state_dict()["cache"], Cached().cache)
+    assert torch.equal(compiled.state_dict()["cache"], Cached(shape=shape).cache)
+
+
+def test_a_loop_inside_an_engine_is_compared_as_one_op():
+    model, x = nn.GRU(4, 8).eval(), rnd(5, 2, 4)
+    result = trtsplit.verify(dry(model, (x,)), model, x)
+    assert result and result.networks[0].compared and not result.unchecked, str(result)

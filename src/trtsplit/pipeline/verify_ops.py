@@ -39,17 +39,16 @@ class _Wrong(Exception):
 
 
 class _TracedNetwork(Network):
-    """Keeps what each node's converter gave, as a list."""
+    """Keeps what each node's converter gave, as a list. By name, since it may convert a copy of the graph."""
 
     def __init__(self, graph: fx.GraphModule, build: BuildSettings) -> None:
-        self.given: dict[fx.Node, list[Any]] = {}
-        self.own_graph = graph.graph
+        self.given: dict[str, list[Any]] = {}
         super().__init__(graph, build)
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        if node.op == "call_function" and node.graph is self.own_graph and not pieces.selects(node):
-            self.given[node] = _items(result)
+        if node.op == "call_function" and node.graph is self.module.graph and not pieces.selects(node):
+            self.given[node.name] = _items(result)
         return result
 
 
@@ -144,12 +143,12 @@ class _Walk(fx.Interpreter):
         if node.op == "get_attr":
             value = super().run_node(node)
             return value.detach().cpu() if isinstance(value, torch.Tensor) else value
-        if node not in self.network.given:
+        if node.name not in self.network.given:
             return super().run_node(node)
         result = self._in_pytorch(node)
         expected = _items(result)
         try:
-            actual = [self._in_network(node, *pair) for pair in zip(self.network.given[node], expected)]
+            actual = [self._in_network(node, *pair) for pair in zip(self.network.given[node.name], expected)]
         except Undefined as error:
             raise self._undefined(error, node) from None
         actual += expected[len(actual) :]
