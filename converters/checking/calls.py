@@ -29,7 +29,7 @@ class Calls:
 
     def __init__(self, gm: fx.GraphModule, settings: BuildSettings, keys: Keys) -> None:
         self.gm, self._settings, self._keys = gm, settings, keys
-        self.integers = Integers(gm.graph, self._data)
+        self.integers = Integers(gm.graph, self.constant)
         self._texts: dict[Any, str] = {}
         self._users: dict[Any, list[Any]] = {}
 
@@ -39,7 +39,7 @@ class Calls:
         So all layers of a model share a verdict, and a refit with other weights reaches the same one.
         """
         data = self._data(node)
-        if data is None or not data.is_floating_point() or data.numel() <= 1:
+        if data is None or data.numel() <= 1 or data.dtype in (torch.bool, torch.int32, torch.int64):
             return data
         is_operand = any(traits(user.target).pointwise or "attention" in word_of(user) for user in node.users)
         if is_operand and data.numel() <= _MAX_SEARCHED and data.dtype.itemsize > 1:

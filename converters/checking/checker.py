@@ -160,8 +160,9 @@ class _GraphCheck:
         text += repr(Sizes(piece, self.checker.settings.spans))
         verdict = self.checker.memory.get(text, functions)
         if verdict is None:
-            is_rewritten = any(name in self.rewrites for name in (n.name for n in piece.graph.nodes))
-            usual = USER_ELEMENTS if functions else REWRITE_ELEMENTS if is_rewritten else USUAL_ELEMENTS
+            usual = (
+                USER_ELEMENTS if functions else REWRITE_ELEMENTS if self._rewritten(piece) else USUAL_ELEMENTS
+            )
             verdict = self._try(piece, usual)
             self.checker.memory.put(text, functions, verdict)
         return verdict
@@ -199,13 +200,12 @@ class _GraphCheck:
                 if small.largest(sizes.example) <= usual:
                     break
         verdict = self._trial(small, usual)
-        if small is not piece and (verdict.wrong or verdict.unchecked) and affordable(piece, sizes, usual):
-            return self._trial(piece, usual)
-        return (
-            verdict._replace(wrong=f"{verdict.wrong}, on smaller tensors")
-            if small is not piece and verdict.wrong
-            else verdict
-        )
+        if small is piece or not (verdict.wrong or verdict.unchecked):
+            return verdict
+        whole = self._trial(piece, usual)
+        if whole.unchecked and verdict.wrong:
+            return verdict._replace(wrong=f"{verdict.wrong}, on smaller tensors")
+        return verdict if whole.unchecked else whole
 
     def _trial(self, piece: Piece, usual: int) -> Verdict:
         sizes = Sizes(piece, self.checker.settings.spans)
@@ -218,23 +218,26 @@ class _GraphCheck:
         }
         for seed, node in enumerate(piece.graph.find_nodes(op="get_attr"), 100):
             sampler, device = Sampler(piece, reach, sizes.example, ORDINARY, seed), node.meta["val"].device
-            real = piece.constants.get(node.name)
-            value = sampler.draw(node) if real is None else sampler.within_limits(node, real)
+            data = piece.constants.get(node.name)
+            value = sampler.draw(node) if data is None else sampler.within_limits(node, data)
             piece.constants[node.name] = value.to("cpu" if device.type == "meta" else device)
         module = private.new_module(piece.graph, dict(piece.constants))
-        if rewrites := {
-            node: self._rewrite(node) for node in piece.graph.nodes if node.name in self.rewrites
-        }:
-            if any(
-                found is None or found.rule != self.rewrites[n.name].rule for n, found in rewrites.items()
-            ):
+        rewrites = {}
+        for copy in self._rewritten(piece):
+            real = self.rewrites[copy.name]
+            is_resized = copy.meta["val"] is not self.nodes[copy.name].meta["val"]
+            found = self.rewrite(copy) if is_resized else real
+            if found is None or found.rule != real.rule:
                 return Verdict(unchecked="its rewrite doesn't apply to tensors small enough to try")
-            module, _ = healer.apply(module, rewrites)  # type: ignore[arg-type]
+            rewrites[copy] = found
+        if rewrites:
+            module, _ = healer.apply(module, rewrites)
         return Trial(piece, module, sizes, reach, usual).run(self.checker.settings, self.checker.as_stock)
 
-    def _rewrite(self, copy: fx.Node) -> Rewrite | None:
-        is_resized = copy.meta["val"] is not self.nodes[copy.name].meta["val"]
-        return self.rewrite(copy) if is_resized else self.rewrites[copy.name]
+    def _rewritten(self, piece: Piece) -> list[fx.Node]:
+        return [
+            node for node in piece.graph.nodes if node.op == "call_function" and node.name in self.rewrites
+        ]
 
 
 def _call_of(node: fx.Node) -> fx.Node:

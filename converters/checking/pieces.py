@@ -15,9 +15,13 @@ from torch import fx
 from trtsplit.common import torch_private as private
 from trtsplit.converters.healing import sandbox
 from trtsplit.partitioners.analysis.op_traits import Traits, traits_of
+from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 #: A value for each symbol of the dynamic sizes.
 Point = Mapping[Any, Any]
+
+#: One step of a recurrent layer takes as long to evaluate as this many elements do.
+_STEP = 2048
 
 traits: Callable[[Any], Traits] = cache(traits_of)
 
@@ -96,6 +100,9 @@ class Piece:
         if "attention" in word_of(self.call) and is_aten(self.call):  # it holds all its scores at once
             query, key = (shape_at(node, point) for node in self.call.args[:2])  # type: ignore[arg-type]
             counts.append(math.prod(query[:-1]) * key[-2])
+        if self.call.target in RECURRENT_OPS:
+            steps = shape_at(self.call.all_input_nodes[0], point)[arguments(self.call)["batch_first"]]
+            counts.append(steps * _STEP)
         return max(counts)
 
     def run(self, inputs: Sequence[Any], device: torch.device, widen: bool = False) -> dict[fx.Node, Any]:

@@ -116,6 +116,8 @@ class Sampler:
             return (self._uniform(shape) * 0.2 + 0.9) * (self._whole(0, 1, shape) * 2 - 1)
         values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
         flat = values.view(-1)
+        if name == "params" and shape:  # with larger weights, a recurrence would amplify each rounding
+            return values * 0.5 / math.sqrt(shape[-1])
         if name == "grid":
             return values * 0.7
         if use.is_attention_mask:

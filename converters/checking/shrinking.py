@@ -148,30 +148,6 @@ def _convolution(call: fx.Node) -> Iterator[_Change]:
     yield _Change(shapes, {"groups": fewer})
 
 
-def _recurrent(call: fx.Node) -> Iterator[_Change]:
-    """Three steps of a narrow layer. Over more, rounding errors grow until any two results differ."""
-    given = arguments(call)
-    states = given["hx"] if isinstance(given["hx"], list | tuple) else [given["hx"]]
-    params, directions = given["params"], 1 + given["bidirectional"]
-    hidden, shown, features = (_shape(node)[-1] for node in (states[-1], states[0], given["input"]))
-    width = min(hidden, 5)
-    out, features = min(shown, width - (shown != hidden)), min(features, 6)
-    gates, count = _shape(params[0])[0] // hidden * width, len(params) // (given["num_layers"] * directions)
-    shapes = {given["input"]: [2, 3, features] if given["batch_first"] else [3, 2, features]}
-    shapes |= {state: [_shape(state)[0], 2, size] for state, size in zip(states, (out, width))}
-    for start in range(0, len(params), count):
-        fed = features if start < count * directions else out * directions
-        own = [[gates, fed], [gates, out], *[[gates]] * (2 * given["has_biases"]), [out, width]]
-        shapes |= zip(params[start : start + count], own)
-    for state in states:
-        if state.op == "get_attr":  # a constant can only be cut
-            batch = min(_shape(state)[1], 2)
-            for node in (given["input"], *states):
-                shapes[node][not (node is given["input"] and given["batch_first"])] = batch
-    if given["input"].op != "get_attr":
-        yield _Change(shapes, {})
-
-
 def _group_norm(call: fx.Node) -> Iterator[_Change]:
     given = arguments(call)
     batch, channels, *image = _shape(given["input"])
@@ -183,6 +159,26 @@ def _group_norm(call: fx.Node) -> Iterator[_Change]:
         changes["HxW"] = math.prod(image)
     shapes = {given[name]: [channels] for name in ("weight", "bias") if given[name] is not None}
     yield _Change({**shapes, given["input"]: [batch, channels, *image]}, changes)
+
+
+def _recurrent(call: fx.Node) -> Iterator[_Change]:
+    """Few steps of few rows. Without a projection, the hidden size and its multiples shrink too."""
+    given = arguments(call)
+    states = given["hx"] if isinstance(given["hx"], list | tuple) else [given["hx"]]
+    hidden = _shape(states[0])[-1]
+    fewer = _small(hidden) if _shape(states[-1])[-1] == hidden else hidden
+
+    def width(size: int) -> int:
+        return size // hidden * fewer if size % hidden == 0 else size
+
+    *lead, features = _shape(given["input"])
+    batch = lead[not given["batch_first"]]
+    lead = [
+        _few(size) if dim != given["batch_first"] else _small(size, 3, 2) for dim, size in enumerate(lead)
+    ]
+    shapes = {weight: list(map(width, _shape(weight))) for weight in given["params"]}
+    shapes |= {state: [_shape(state)[0], _few(batch), width(_shape(state)[-1])] for state in states}
+    yield _Change({**shapes, given["input"]: [*lead, width(features)]}, {})
 
 
 def _window(call: fx.Node, rank: int) -> Iterator[_Change]:

@@ -23,7 +23,6 @@ from trtsplit.converters.evaluator.evaluate import Evaluator
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.errors import summary
-from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 log = logging.getLogger("trtsplit")
 
@@ -118,8 +117,6 @@ class Trial:
     def _samples(self) -> Iterator[tuple[Point, str, int]]:
         first, *others = self.points
         yield first, ORDINARY, 0
-        if self.piece.call.target in RECURRENT_OPS:  # the rounding of large values would grow at each step
-            return
         moves = traits(self.piece.call.target).view and self.piece.results[0].meta["val"].is_floating_point()
         for seed, point in enumerate(others or [first] * (not moves), 1):
             yield point, (ORDINARY, WIDE)[seed % 2], seed

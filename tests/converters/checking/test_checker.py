@@ -254,3 +254,16 @@ def test_the_calls_in_a_loop_are_checked_without_running_it(register_converter):
     register_converter(aten.erf.default, unary("COS"))
     plan = plan_of(Fn(halving))
     assert [caught(body.plan) for body in plan.bodies] == [[], ["erf"]]
+
+
+def test_a_healed_call_that_reads_another_is_checked(register_converter):
+    register_converter(aten.leaky_relu.default, unary("ABS"))
+    plan = plan_of(Fn(lambda x: F.leaky_relu(F.leaky_relu(x), 0.2)), heal=True)
+    assert len(plan.healed) == 2 and not plan.unchecked
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_long_recurrent_layer_is_tried_on_a_few_steps(kind, trials):
+    plan = plan_of(kind(48, 64, num_layers=2, bidirectional=True).eval(), (rnd(3000, 5, 48),))
+    assert not plan.fallbacks and not plan.unchecked
+    assert [piece.inputs[0].meta["val"].shape for piece in trials] == [(4, 3, 48)]
