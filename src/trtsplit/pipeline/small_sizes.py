@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import operator
 import os
 import sys
@@ -167,16 +168,20 @@ class Probe:
             op = str(call[0]).removesuffix(".default")
             if isinstance(outcome, Exception):
                 if branch:
-                    return self._compare(point, {}, branch) or Problem(branch)
+                    return self._refusal(point, branch)
                 return Problem(f"{op} fails there ({summary(outcome, 120)})", fails=True)
             found, wanted = outcome
             doubt = f"{op} gives the shape {list(found[0])} there, where export assumed {list(wanted[0])}"
-            if len(found) != 1 or torch.Size(found[0]).numel() != torch.Size(wanted[0]).numel():
-                return Problem(doubt)
-            if any(node.graph is not self.program.graph for node in nodes):
-                return Problem(doubt)
+            only_rank = len(found) == 1 and math.prod(found[0]) == math.prod(wanted[0])
+            if not only_rank or any(node.graph is not self.program.graph for node in nodes):
+                return self._refusal(point, doubt)
             reshaped.update(dict.fromkeys(nodes, wanted))
         return self._compare(point, reshaped, doubt) if doubt else None
+
+    def _refusal(self, point: Point, text: str) -> Problem:
+        """The graph can't be right at ``point``. That is no loss if the model fails there too."""
+        tried = self._compare(point, {}, text)
+        return tried if tried and tried.fails else Problem(text)
 
     @cached_property
     def _calls(self) -> dict[Any, tuple[list[fx.Node], set[Any]]]:
@@ -231,6 +236,14 @@ class Probe:
 
 class _EagerFails(Exception):
     pass
+
+
+@contextlib.contextmanager
+def _running_eager() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError) as error:
+        raise _EagerFails(summary(error, 120)) from error
 
 
 class _Trial:
@@ -295,7 +308,8 @@ class _Trial:
     def eager(self) -> list[Any]:
         """The same from a copy of the model that shares its parameters, or else from the plain graph."""
         if self.model is None:
-            return self.traced({})
+            with _running_eager():
+                return self.traced({})
         inputs, state = self._fresh()
         memo: dict[int, Any] = {id(parameter): parameter for parameter in self.model.parameters()}
         for tensor in (*self.model.buffers(), *self.held.values()):
@@ -304,10 +318,8 @@ class _Trial:
         model = copy.deepcopy(self.model, memo)
         before = dict(model.named_buffers())
         args, kwargs = pytree.tree_unflatten(inputs, self.program.call_spec.in_spec)
-        try:
+        with _running_eager():
             results = pytree.tree_leaves(model(*args, **kwargs))
-        except (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError) as error:
-            raise _EagerFails(summary(error, 120)) from error
         for name, tensor in model.named_buffers():  # export turns ``self.buffer = value`` into a write
             if before.get(name, tensor) is not tensor:
                 before[name].copy_(tensor)
