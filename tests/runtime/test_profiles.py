@@ -191,6 +191,7 @@ def test_the_reason_is_saved_and_an_exported_program_is_checked_too(tmp_path):
         lambda x: x.sum(0) if x.shape[0] > 1 else x[0],
         lambda x: x.sin().squeeze(0).sum(-1).sum(),
         lambda x: x[0].sin(),
+        lambda x: x[:1].sin() + x[0],
     ],
 )
 def test_size_1_is_kept_where_the_results_agree(f, through, warnings_logged):

@@ -15,11 +15,12 @@ from trtsplit.errors import ModelError, SettingsError, TrtsplitError, summary
 from trtsplit.model import CompiledModel
 from trtsplit.partitioners.placement.options import check_flag
 from trtsplit.partitioners.plan_records import Segment
-from trtsplit.pipeline.export import as_args, export, on_device
+from trtsplit.pipeline.export import as_args, export, gpu_of
 from trtsplit.pipeline.origins import origin_keys
 from trtsplit.pipeline.verify_networks import Networks
 from trtsplit.pipeline.verify_result import Check, Verification
 from trtsplit.pipeline.verify_values import Comparer, copies_of
+from trtsplit.runtime.devices import Mover
 from trtsplit.runtime.parts import Parts
 from trtsplit.runtime.runners import link, runner
 from trtsplit.runtime.signature import Signature
@@ -51,8 +52,10 @@ def verify(
     args, kwargs = as_args(args), dict(kwargs or {})
     parts = compiled._ready()
     parts.signature.flatten(args, kwargs)
-    program = on_device(export(model, args, kwargs, None), parts.device)
+    program = export(model, args, kwargs, None)
     reference = private.unlifted(program)
+    if parts.device and not gpu_of(program):
+        reference = Mover(parts.device, True, parts.plan.on_cpu._replace(weights=())).module(reference)
     for name in parts.state:  # both start from the compiled model's state, and leave it as it is
         private.attach(reference, name, parts.weights[name].clone(), replace=True)
 

@@ -28,6 +28,8 @@ class Mover:
     def __init__(self, device: torch.device, traced_on_cpu: bool, on_cpu: OnCpu) -> None:
         self.device, self.traced_on_cpu, self.on_cpu = device, traced_on_cpu, on_cpu
         self._copies: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+        # A key holds an address, which names the same weight only while that weight lives.
+        self._sources: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
 
     def weight(self, path: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device == self.device or path in self.on_cpu.weights:
@@ -35,8 +37,9 @@ class Mover:
         dense = tensor.layout == torch.strided
         view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype) if dense else id(tensor)
         key = (private.storage_id(tensor), view, tensor.is_conj(), tensor.is_neg())
-        moved = self._copies.get(key)
+        moved = self._copies.get(key) if key in self._sources else None
         if moved is None:
+            self._sources[key] = tensor
             with torch.inference_mode(False):
                 moved = self._copies[key] = tensor.detach().to(self.device)
         return moved
