@@ -48,7 +48,9 @@ def generate(
     tokens, done = list(prompt), 0
     while len(tokens) < min(len(prompt) + count, CACHE_LENGTH):
         piece = tokens[done : done + MAX_PIECE]
-        logits = decoder(input_ids=torch.tensor([piece]), cache_position=torch.arange(done, done + len(piece)))
+        logits = decoder(
+            input_ids=torch.tensor([piece]), cache_position=torch.arange(done, done + len(piece))
+        )
         done += len(piece)
         if done == len(tokens):
             tokens.append(int(logits[0, -1].argmax()))

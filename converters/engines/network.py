@@ -16,7 +16,8 @@ import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
-from trtsplit.converters.engines import padding, profiles
+from trtsplit.common.cache_ops import cache_writes
+from trtsplit.converters.engines import caches, padding, profiles
 from trtsplit.converters.engines.boundary import current
 from trtsplit.converters.engines.engine import Engine, Fault
 from trtsplit.converters.evaluator.weights import noting_weights
@@ -96,6 +97,7 @@ class Network(internals.TRTInterpreter):
     """
 
     def __init__(self, segment: fx.GraphModule, settings: BuildSettings, as_stock: bool = False) -> None:
+        segment = caches.as_bound(segment)
         self.settings, self.as_stock = settings, as_stock
         self.bindings = profiles.bindings(segment, settings.trt.truncate_double, settings.spans)
         self._sealed: Engine | None = None
@@ -116,6 +118,8 @@ class Network(internals.TRTInterpreter):
             self.extra_traceback = False
             with noting_weights(self.ctx.net) as self.noted_weights:
                 internals.define_network(self)
+        for write in cache_writes(segment.graph) if self.ctx.requires_output_allocator else ():
+            self._fault(write, "an engine whose output sizes depend on data can't write in place")
         if self.faults:
             raise ConversionFailed(list(self.faults.values()))
         self._check_bindings()
@@ -294,6 +298,7 @@ class Network(internals.TRTInterpreter):
         if self._sealed is None:
             aliases = runtime.aliases_of(self)
             dims = profiles.empty_dims(self.module, self.settings.spans)
+            dims = tuple(() if i in dict(aliases) else d for i, d in enumerate(dims))  # a cache can't grow
             if any(0 in binding.least for binding in self.bindings) or any(dims):
                 padding.take_zeros_literally(self.ctx.net)
             if any(dims):

@@ -28,7 +28,7 @@ _REMOVABLE = (
 
 
 def effectful(gm: fx.GraphModule) -> dict[fx.Node, list[fx.Node]]:
-    """The nodes that must run at each call, with the nodes that each writes to."""
+    """The nodes that must run at each call, with the nodes that each writes to, or through a view of."""
     traits_of, found = TraitsCache(gm), {}
     for node in gm.graph.nodes:
         if (
@@ -41,19 +41,8 @@ def effectful(gm: fx.GraphModule) -> dict[fx.Node, list[fx.Node]]:
                 any(inner_effects(node, gm)) or private.has_side_effect(node.target)
             )
             if targets or inner or traits.effect or (traits.random and draws(node, traits)):
-                found[node] = list(dict.fromkeys([*targets, *map(_whole, targets)]))
+                found[node] = list(dict.fromkeys([*targets, *map(_viewed, targets)]))
     return found
-
-
-def _whole(node: Any) -> Any:
-    """The tensor that ``node`` is a view of, or ``node`` itself."""
-    while (
-        isinstance(node.target, private.OpOverload)
-        and (traits := traits_of(node.target)).view
-        and traits.aliases
-    ):
-        node = node.args[0]
-    return node
 
 
 def written_input(gm: fx.GraphModule) -> str | None:

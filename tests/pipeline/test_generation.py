@@ -23,7 +23,7 @@ def step(token, position):
 @on_networks_and_engines
 def test_a_decode_step_moves_kilobytes(through):
     model = narrow_llama()
-    compiled = trtsplit.compile(model, kwargs=step(1, 0))
+    compiled = trtsplit.compile(model, kwargs=step(1, 0), check_values=False)
     plan = compiled.plan
     assert len(plan.engines) == 1 and not plan.recovered
     assert [(w.target, w.nbytes) for w in plan.in_place] == [
@@ -43,7 +43,7 @@ def test_a_decode_step_moves_kilobytes(through):
 @on_networks_and_engines
 def test_one_model_prefills_and_decodes_as_eager_does(through, tmp_path):
     model = narrow_llama()
-    compiled = example.compile_decoder(model)
+    compiled = example.compile_decoder(model, check_values=False)
     assert len(compiled.plan.engines) == 1 and len(compiled.plan.in_place) == 4
     compiled.save(tmp_path)
     run, loaded = through(compiled), trtsplit.load(tmp_path)

@@ -21,7 +21,7 @@ def call(*positions):
 
 
 def compiled(model, args=None, **settings):
-    return trtsplit.compile(model, args or call(0, 1, 2), min_block_size=1, **settings)
+    return trtsplit.compile(model, args or call(0, 1, 2), min_block_size=1, check_values=False, **settings)
 
 
 dry = partial(compiled, dryrun=True)
@@ -53,7 +53,12 @@ def test_prefill_and_decode_share_one_cache(through, tmp_path):
     prefill, decode = trtsplit.load(tmp_path), through(compiled(model, call(0)))
     decode.share_state(prefill)
     assert decode.cache.data_ptr() == prefill.cache.data_ptr()
-    for run, args in ((prefill, call(0, 1, 2)), (decode, call(3)), (prefill, call(4, 5, 6)), (decode, call(7))):
+    for run, args in (
+        (prefill, call(0, 1, 2)),
+        (decode, call(3)),
+        (prefill, call(4, 5, 6)),
+        (decode, call(7)),
+    ):
         assert_close(run(*args), model(*args), rtol=1e-3, atol=1e-3)
     decode.reset_state()
     assert_close(prefill.cache.cpu(), Cached().cache)

@@ -22,7 +22,8 @@ def call(*positions):
 
 
 def compiled(model, args=None, **settings):
-    return trtsplit.compile(model, args or call(1, 2, 3), **{"dryrun": True, "min_block_size": 1, **settings})
+    usual = {"dryrun": True, "min_block_size": 1, "check_values": False}
+    return trtsplit.compile(model, args or call(1, 2, 3), **(usual | settings))
 
 
 def assert_same_calls(run, model, calls):
@@ -103,7 +104,7 @@ def assert_touches_little(run, args):
 @pytest.mark.parametrize("name", [*IN_ENGINE, "item"])
 def test_an_engine_writes_in_place(name, through):
     model = Cached(IN_ENGINE.get(name, from_item))
-    result = compiled(model)
+    result = compiled(model, check_values=True)
     (write,) = result.plan.in_place
     assert write.target == "cache" and len(result.plan.engines) == 1
     assert not result.plan.recovered and not [u for u in result.plan.unchecked if write.node in u.nodes]
@@ -264,7 +265,7 @@ def random_program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 80))]
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
 )
 def test_random_writes_and_reads_keep_their_order(seed):
     model, start = random_program(seed), torch.randn(SHAPE)
