@@ -11,6 +11,7 @@ from typing import Any
 
 from trtsplit.common import process
 from trtsplit.converters.layers import (  # noqa: F401
+    cache_update,
     control_flow,
     elementwise,
     functions,

@@ -15,6 +15,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.converters.lowering import bodies, folding, passes, recurrent, shielding, splicing
 from trtsplit.converters.lowering.decompositions import corrected
 from trtsplit.converters.lowering.templates import Declined
+from trtsplit.converters.lowering.writes import write_in_place
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt import lowering as stock
 from trtsplit.errors import BuildError, ModelError, summary
@@ -99,6 +100,8 @@ def lower(
     gm = _run_passes(source, steps, settings, options, skipped)
     recurrent.reveal(gm)
     read = {str(node.target) for node in source.graph.find_nodes(op="get_attr")}
+    if not first_edition:
+        write_in_place(gm)
     shielding.fresh_outputs(gm, read, views=not first_edition)
     private.copy_calling_convention(source.graph, gm.graph)
 

@@ -15,6 +15,7 @@ from trtsplit.common.process import exclusive, paused_gc
 from trtsplit.common.torch_bodies import failed_in_a_body, traced_with_sources
 from trtsplit.converters.lowering import recurrent
 from trtsplit.errors import ModelError, SettingsError, summary
+from trtsplit.pipeline.buffers import with_plain_buffers
 
 
 def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
@@ -23,7 +24,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
             raise SettingsError(
                 "An ExportedProgram's shapes are fixed: give dynamic_shapes to torch.export.export."
             )
-        return model
+        return with_plain_buffers(model)
     if not isinstance(model, nn.Module):
         raise ModelError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
     if args is None and not kwargs:
@@ -35,7 +36,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         with exclusive(), paused_gc(), recurrent.kept_whole(model), traced_with_sources(model):
             program = torch_export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
         recurrent.reveal(program.graph_module)
-        return program
+        return with_plain_buffers(program)
     except ModelError:
         raise
     except Exception as error:

@@ -11,6 +11,7 @@ from torch.export import Dim, export
 from tests.converters.lowering.lowered import Net, lower, ops, plan_of
 from tests.converters.lowering.random_programs import Program
 from tests.support import assert_matches, assert_same
+from trtsplit.converters.lowering.shielding import effectful
 from trtsplit.errors import ModelError
 
 X = torch.randn(3, 4, 4)
@@ -92,8 +93,7 @@ def test_writes_to_a_cache_have_the_same_form():
     spliced, whole = both(model, args)
 
     def writes(gm):
-        stores = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        return [(n.args[0].target, n.args[1].target, n.args[1].args[0].op) for n in stores]
+        return [(node.target, node.args[0].target) for node in effectful(gm)]
 
     assert writes(spliced) == writes(whole) and len(writes(whole)) == 5
     assert_like_eager(spliced, model, args)
