@@ -13,6 +13,7 @@ from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.placement.table import CONVERTIBLE, FORCED, Cause, Kind
 from trtsplit.partitioners.plan import Plan
 from trtsplit.tools import wording
+from trtsplit.tools.whole import flatten, parts_of
 
 # Kinds that only a change to the model removes: the change's title, and how it is usually made.
 _EDITS: dict[Kind, tuple[str, str]] = {
@@ -41,7 +42,7 @@ class Fix:
 
     action: str
     subject: str = ""
-    #: By row, the causes that it does away with.
+    #: By row of the flat Plan, the causes that it does away with.
     lifts: Mapping[int, frozenset[Cause]] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     #: A setting that is a list, and the entries to take out of it.
@@ -58,9 +59,12 @@ class Fix:
 def find_fixes(plan: Plan) -> list[Fix]:
     """Every change that might move a node, in graph order. Collectives and writes have none."""
     found: dict[tuple[Kind, str], dict[int, set[Cause]]] = defaultdict(lambda: defaultdict(set))
+    # Unrolling doesn't help a cond or a loop that an op in its body keeps out; that op has its own fix.
+    blocked = {part.holder for part in parts_of(plan)[1:] if any(node.causes for node in part.plan.nodes)}
+    plan = flatten(plan)
     for row, node in enumerate(plan.nodes):
         for cause in node.causes if LASTING.isdisjoint(cause.kind for cause in node.causes) else ():
-            if key := _key(plan, cause):
+            if (key := _key(plan, cause)) and not (cause.kind == "higher_order" and row in blocked):
                 found[key][row].add(cause)
     fixes = [_fix(plan, kind, subject, rows) for (kind, subject), rows in found.items()]
     options = plan.settings
@@ -94,7 +98,9 @@ def _fix(plan: Plan, kind: Kind, subject: str, rows: Mapping[int, set[Cause]]) -
         return {row: own.union(filter(wanted, plan.nodes[row].causes)) for row, own in lifts.items()}
 
     if kind == "no_converter":
-        return Fix("Convert", wording.short_op(subject), lifts, code=_converter(subject))
+        wrong = any(cause.kind == "values_failed" for causes in rows.values() for cause in causes)
+        action = "Correct the converter of" if wrong else "Convert"
+        return Fix(action, wording.short_op(subject), lifts, code=_converter(subject))
     if kind == "predicate":
         return Fix(
             "Support", wording.short_op(subject), lifts, code=f"# Let is_supported accept {subject!r}."

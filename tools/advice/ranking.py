@@ -134,7 +134,7 @@ class _Search:
 
     def __init__(self, what_if: WhatIf, now: Outcome, fixes: list[Fix]) -> None:
         self.what_if, self.now, self.fixes = what_if, now, fixes
-        self.limit = min(max(_NODE_VISITS // max(len(what_if.plan.nodes), 1), _FEWEST_TRIALS), _MOST_TRIALS)
+        self.limit = min(max(_NODE_VISITS // max(len(what_if.flat.nodes), 1), _FEWEST_TRIALS), _MOST_TRIALS)
         self.tried: dict[Choice, Outcome | None] = {}
         self.everything: Outcome | None = None
         self.untried = 0
@@ -172,11 +172,11 @@ class _Search:
 
     def blockers(self) -> Counter[Choice]:
         """How many PyTorch segments each set of fixes would empty."""
-        names, by_node = self.what_if.table.names, defaultdict(list)
+        flat, by_node = self.what_if.flat, defaultdict(list)
         for i, fix in enumerate(self.fixes):
             for row in fix.lifts:
-                by_node[names[row]].append(i)
-        segments = (segment for segment in self.what_if.plan.segments if not segment.engine)
+                by_node[flat.nodes[row].name].append(i)
+        segments = (segment for segment in flat.segments if not segment.engine)
         return Counter(frozenset(i for name in s.nodes for i in by_node.get(name, ())) for s in segments)
 
     def candidates(self, blockers: Counter[Choice], singles: list[int]) -> Iterator[Choice]:

@@ -15,6 +15,7 @@ from trtsplit.common.files import write_atomically
 from trtsplit.errors import PlanError, SettingsError, TrtsplitError
 from trtsplit.partitioners.plan import Plan
 from trtsplit.storage.manifest import read_plan
+from trtsplit.tools import wording
 from trtsplit.tools.cli import flags
 from trtsplit.tools.cli.compile_commands import MODEL_HELP, plan_model
 
@@ -66,7 +67,9 @@ def add_commands(commands: Any) -> None:
     for name, noun in (("ops", "ops"), ("flops", "FLOPs")):
         text = f"the least share of {noun} in TensorRT, like 95%%"
         checks.add_argument(f"--fail-below-{name}", type=_share, metavar="SHARE", help=text)
-    checks.add_argument("--baseline", metavar="PLAN", help="fail on more engines or less coverage than PLAN")
+    text = "the most calls in engines whose conversion wasn't compared with eager"
+    checks.add_argument("--fail-above-unchecked", type=_count, metavar="N", help=text)
+    checks.add_argument("--baseline", metavar="PLAN", help="fail on a plan that is worse than PLAN")
 
     visualize = command("visualize", _visualize, "draw a model's segments as one page that needs no network")
     visualize.add_argument(
@@ -86,7 +89,7 @@ def add_commands(commands: Any) -> None:
 
     explain = command("explain", _explain, "say why a node or a module is where it is")
     explain.add_argument(
-        "name", metavar="NAME", help="a node, segment, module path or class, op, or file:line"
+        "name", metavar="NAME", help="a node, segment, module path or class, op, reason, or file:line"
     )
 
     diff = command("diff", _diff, "compare two plans, or the two partitioners on one model", epilog=codes)
@@ -168,11 +171,10 @@ def _plan(args: argparse.Namespace) -> int:
     (plan,) = _load(args, args.model)
     _print(plan.to_json() if args.json else summary(plan, _advice(args, plan)))
     sys.stdout.flush()
-    failures = failed_checks(
-        plan, args.fail_above_engines, args.fail_below_ops, args.fail_below_flops, baseline
-    )
+    limits = args.fail_above_engines, args.fail_below_ops, args.fail_below_flops
+    failures = failed_checks(plan, *limits, baseline, args.fail_above_unchecked)
     for failure in failures:
-        print(f"check failed: {failure}.", file=sys.stderr)
+        print(f"check failed: {wording.clean(failure)}.", file=sys.stderr)
     return flags.CHECK_FAILED if failures else 0
 
 
@@ -196,7 +198,7 @@ def _explain(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    from trtsplit.tools.reports.diff import diff
+    from trtsplit.tools.reports.diff import diff, differ
 
     if args.other is not None:
         names = (args.model, args.other)
@@ -210,4 +212,4 @@ def _diff(args: argparse.Namespace) -> int:
             for fast in (True, False)
         )
     _print(diff(old, new, names))
-    return flags.CHECK_FAILED if args.exit_code and old.digest != new.digest else 0
+    return flags.CHECK_FAILED if args.exit_code and differ(old, new) else 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from trtsplit.tools import wording
 INPUTS = -1
 _LONGEST_PERIOD = 64
 
+SIDES = {"engine": "TensorRT", "pytorch": "PyTorch", "collective": "Collective"}
 _LABELS: dict[Kind, str] = {
     "no_converter": "no converter",
     "converter_refused": "converter refuses",
@@ -22,6 +23,8 @@ _LABELS: dict[Kind, str] = {
     "forced_op": "forced op",
     "forced_module": "forced module",
     "predicate": "unsupported",
+    "values_failed": "wrong values",
+    "gave_up": "segment kept failing",
     "min_block_size": "engine too small",
     "no_compute": "only moves data",
     "higher_order": "control flow",
@@ -49,20 +52,31 @@ def work_of(plan: Plan, segment: Segment) -> Work:
     return Work(kind, nodes, sum(node.role == COMPUTE for node in nodes), sum(node.flops for node in nodes))
 
 
+def box_name(segment: Segment, kind: str) -> str:
+    """What the diagram calls a segment: its side, and the number that ends its name."""
+    return f"{SIDES[kind]} {segment.name.rpartition('_')[2]}"
+
+
 def homes(plan: Plan) -> dict[str, int]:
     """The position of each placed node's segment."""
     return {name: position for position, segment in enumerate(plan.segments) for name in segment.nodes}
 
 
 def crossings(plan: Plan) -> dict[tuple[int, int], list[PlanNode]]:
-    """The values that pass from one segment position to another."""
+    """The values that pass from one segment position to another, each with the bytes that move."""
     home = homes(plan) | {node.name: INPUTS for node in plan.nodes if node.role == INPUT}
     returned = [name for node in plan.nodes if node.role == OUTPUT for name in node.inputs]
     found = defaultdict(list)
     for position, names in enumerate([*(segment.inputs for segment in plan.segments), returned]):
         for name in dict.fromkeys(names):
             if home.get(name, position) < position:
-                found[home[name], position].append(plan.node(name))
+                node = plan.node(name)
+                if plan.in_place:
+                    ends = [plan.segments[i] for i in (home[name], position) if 0 <= i < len(plan.segments)]
+                    node = node._replace(
+                        nbytes=min([node.nbytes, *(plan.moved_bytes(s, name) for s in ends)])
+                    )
+                found[home[name], position].append(node)
     return dict(found)
 
 
@@ -121,6 +135,8 @@ class Fallback(NamedTuple):
 
     @property
     def amount(self) -> str:
+        if self.reason.kind == "collective":
+            return wording.count(len(culprits(self.nodes)), "collective")
         ops = sum(node.role == COMPUTE for node in self.nodes)
         return wording.count(ops, "op") if ops else wording.count(len(self.nodes), "node")
 
@@ -144,49 +160,30 @@ class Fallback(NamedTuple):
 def culprits(nodes: Sequence[PlanNode]) -> Sequence[PlanNode]:
     """Of some PyTorch nodes, those that say most about why they are there."""
     caused = [node for node in nodes if node.causes] or nodes
+    caused = [node for node in caused if not _waits(node)] or caused
     return [node for node in caused if node.role == COMPUTE] or caused
+
+
+def _waits(node: PlanNode) -> bool:
+    """Whether it only ends a collective that another node began."""
+    return node.op.endswith(".wait_tensor.default")
 
 
 def fallbacks(nodes: Iterable[PlanNode]) -> list[Fallback]:
     """Causes come first, the commonest on top; then the nodes that only follow their neighbours."""
     groups = defaultdict(list)
+    keys: dict[str, tuple[Kind, str]] = {}
     for node in nodes:
         if node.reason:
-            groups[node.reason[:2]].append(node)
+            key = node.reason[:2]
+            if node.reason.kind == "collective" and _waits(node) and node.inputs:
+                key = keys.get(node.inputs[0], key)
+            keys[node.name] = key
+            groups[key].append(node)
     found = [Fallback(reason, group) for group in groups.values() if (reason := culprits(group)[0].reason)]
     return sorted(
         found, key=lambda f: (f.reason.kind == "no_compute", not culprits(f.nodes)[0].causes, -len(f.nodes))
     )
-
-
-class Repair(NamedTuple):
-    """Something that the compile mended or went on from. ``kind`` is "healed" or "recovered"."""
-
-    kind: str
-    subject: str
-    text: str
-    nodes: list[PlanNode]
-
-
-def repairs(plan: Plan) -> list[Repair]:
-    made = {entry.node: entry.nodes for entry in plan.healed}
-    known = {node.name: node for node in plan.nodes} if plan.healed or plan.recovered else {}
-    counts = Counter((entry.op, entry.rule) for entry in plan.healed)
-    rewritten: dict[tuple[str, str], list[PlanNode]] = defaultdict(list)
-    for entry in plan.healed:
-        rewritten[entry.op, entry.rule] += [known[name] for name in entry.nodes]
-    found = []
-    for (op, rule), nodes in rewritten.items():
-        text = f"{wording.count(counts[op, rule], 'call')} rewritten by the rule {rule}"
-        found.append(Repair("healed", wording.short_op(op), text, nodes))
-    for stage, subject, error, action, names in plan.recovered:
-        outcome = {"healed": "rewritten", "pytorch": "left in PyTorch"}.get(action, action)
-        what = "the lowering pass" if stage == "lowering" else f"the {stage}"
-        calls = f"{wording.count(len(names), 'call')} " if names else ""
-        nodes = [known[name] for old in names for name in made.get(old, [old]) if name in known]
-        text = f"{calls}{outcome} after {what} failed: {error}"
-        found.append(Repair("recovered", wording.short_op(subject), text, nodes))
-    return found
 
 
 def changed_settings(plan: Plan) -> list[str]:

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import base64
-import gzip
 import html
-import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from string import Template
-from typing import Any
 
 from trtsplit.partitioners.placement.table import COMPUTE
 from trtsplit.partitioners.plan import Plan
 from trtsplit.partitioners.plan_records import PlanNode
-from trtsplit.tools import wording
+from trtsplit.tools import heavy, wording
 from trtsplit.tools.advice.fixes import snippet
 from trtsplit.tools.advice.ranking import Advice, Suggestion, advise, effect, side_effects
-from trtsplit.tools.reports import diagram, overview
+from trtsplit.tools.reports import diagram, notes, overview, page_data
 from trtsplit.tools.reports.diagram import escape
 from trtsplit.tools.reports.overview import Work
 from trtsplit.tools.reports.text import headline
+from trtsplit.tools.whole import flatten, parts_of
 from trtsplit.tools.wording import count, share, size
 
 _STRIP_CELLS = 300
 _MOST_REASONS, _MOST_PLACES = 40, 3
+#: Joined into one module, in this order.
+_SCRIPTS = ("page_base.js", "page_panel.js", "page_search.js", "page_tree.js", "page.js")
 
 
 def to_html(plan: Plan, title: str = "", advice: Advice | None = None) -> str:
@@ -33,18 +32,19 @@ def to_html(plan: Plan, title: str = "", advice: Advice | None = None) -> str:
     setup = [overview.partitioner(plan), *overview.changed_settings(plan)]
     return Template(files.joinpath("page.html").read_text("utf-8")).substitute(
         style=files.joinpath("page.css").read_text("utf-8"),
-        script=files.joinpath("page.js").read_text("utf-8"),
+        script="\n".join(files.joinpath(name).read_text("utf-8") for name in _SCRIPTS),
         title=escape(title or "Partition plan"),
-        setup="".join(f'<li title="{escape(text)}">{escape(text)}</li>' for text in setup),
+        setup="".join(f"<li>{escape(text)}</li>" for text in setup),
         figures="".join(page.figures()),
         strip="".join(page.strip()),
-        segments=count(len(plan.segments), "segment"),
-        measure="FLOPs" if any(w.flops for w in page.work) else "ops",
-        legend='<i class="collective"></i>Collective' * any(w.kind == "collective" for w in page.work),
-        diagram=diagram.draw(plan, page.work),
+        legend=page.legend(),
+        segments=page.diagram_title(),
+        diagram="".join(page.diagrams()),
+        method=" <small>from partitioning again with each change made</small>"
+        * bool(page.advice.suggestions),
         advice="".join(page.suggestions()),
         fallbacks=_card("fallbacks", "Left in PyTorch", page.fallbacks()),
-        repairs=_card("repairs", "Healed and recovered", page.repairs()),
+        topics="".join(_card(topic.name, topic.title, page.topic(topic)) for topic in page.topics),
         sweep=_card("sweep", "Other values of <code>min_block_size</code>", page.sweep()),
         data=page.data(),  # last: the cards above add their lists of nodes to it
     )
@@ -63,8 +63,13 @@ def _card(name: str, title: str, parts: Iterable[str]) -> str:
     return body and f'<section class="card" id="{name}"><h2>{title}</h2>{body}</section>'
 
 
-def _meter(fraction: float | None) -> str:
-    return "" if fraction is None else f'<span class="meter" style="--share:{fraction:.2%}"></span>'
+def _figure(name: str, markup: str, caption: str) -> str:
+    return f'<div class="figure"><h2>{name}</h2><b>{markup}</b><p>{escape(caption)}</p></div>'
+
+
+def _share_figure(name: str, fraction: float | None, caption: str) -> str:
+    meter = "" if fraction is None else f'<span class="meter" style="--share:{fraction:.2%}"></span>'
+    return _figure(name, escape(share(fraction)) + meter, caption)
 
 
 def _place(source: str, code: str, note: str) -> str:
@@ -75,50 +80,80 @@ def _place(source: str, code: str, note: str) -> str:
 
 class _Page:
     def __init__(self, plan: Plan, advice: Advice) -> None:
-        self.plan, self.advice = plan, advice
-        self.work: list[Work] = [overview.work_of(plan, segment) for segment in plan.segments]
-        self.row = {node.name: row for row, node in enumerate(plan.nodes)}
+        self.whole, self.advice, self.topics = plan, advice, notes.topics(plan)
+        self.plan = flat = flatten(plan)
+        self.work: list[Work] = [overview.work_of(flat, segment) for segment in flat.segments]
+        self.drawings = list(diagram.drawings(plan, flat, self.work))
+        self.row = {node.name: row for row, node in enumerate(flat.nodes)}
         self.lists: list[tuple[str, list[int]]] = []
 
-    def link(self, title: str, nodes: Sequence[PlanNode]) -> str:
+    def link(self, title: str, nodes: Sequence[PlanNode], text: str = "") -> str:
         """A button that lists ``nodes`` in the side panel."""
         if not nodes:
             return ""
+        text = text or count(len(nodes), "node")
         self.lists.append((wording.clean(title), [self.row[node.name] for node in nodes]))
-        return f'<button class="link" data-list="{len(self.lists) - 1}">{count(len(nodes), "node")}</button>'
+        return f'<button class="link" data-list="{len(self.lists) - 1}">{text}</button>'
 
     def figures(self) -> Iterator[str]:
-        plan, ops = self.plan, sum(w.ops for w in self.work)
-        flops, engines = sum(w.flops for w in self.work), len(self.plan.engines)
-        tensors = sum(len(s.inputs) + len(s.outputs) for s in plan.engines)
-        bound = "no plan with these fallbacks has fewer"
-        if engines > plan.min_engines:
-            bound = f"{engines - plan.min_engines:,} above the bound for these fallbacks"
+        plan, now = self.plan, self.advice.now
+        ops = sum(w.ops for w in self.work)
+        bound = f" <small>lower bound {plan.min_engines:,}</small>" * bool(now.engines)
+        yield _figure("Engines", f"{now.engines:,}{bound}", self.engines_caption())
+        inside = (
+            f"{ops - now.ops_left:,} of {count(ops, 'computing op')}" if ops else "there is no computing op"
+        )
+        yield _share_figure("Ops in TensorRT", now.op_coverage if ops else None, inside)
         left = sum(node.role == COMPUTE and not node.flops for node in plan.fallbacks)
-        uncounted = f"; {count(left, 'fallback op')} not counted" if left else " counted"
-        figures = [
-            ("Engines", f"{engines:,} <small>lower bound {plan.min_engines:,}</small>", "", bound),
-            (
-                "Ops in TensorRT",
-                escape(share(plan.op_coverage)),
-                _meter(plan.op_coverage),
-                f"{ops - self.advice.now.ops_left:,} of {count(ops, 'computing op')}",
-            ),
-            (
-                "FLOPs in TensorRT",
-                escape(share(plan.flop_coverage)),
-                _meter(plan.flop_coverage),
-                f"of {wording.flops(flops)}{uncounted}" if flops else "no op has a FLOP formula",
-            ),
-            (
-                "Engine I/O",
-                size(plan.engine_io_bytes),
-                "",
-                f"{count(tensors, 'value')} in and out, each call" + ", proven least" * bool(plan.proven),
-            ),
-        ]
-        for name, value, meter, note in figures:
-            yield f'<div class="figure"><h2>{name}</h2><b>{value}{meter}</b><p>{note}</p></div>'
+        flops = f"of {wording.flops(sum(w.flops for w in self.work))}"
+        flops += f"; {count(left, 'fallback op')} not counted" if left else " counted"
+        known = now.flop_coverage is not None
+        yield _share_figure(
+            "FLOPs in TensorRT", now.flop_coverage, flops if known else heavy.why_unknown(plan)
+        )
+        values = count(sum(len(s.inputs) + len(s.outputs) for s in plan.engines), "value")
+        proof = {True: ", proven least", False: ", not proven least", None: ""}[plan.proven]
+        crossing = (
+            f"{values} in and out, each call{proof}" if now.engines else "there is no engine to cross into"
+        )
+        yield _figure("Engine I/O", size(now.engine_io_bytes), crossing)
+        wrong, unchecked = notes.wrong_calls(plan), notes.unchecked_calls(plan)
+        if wrong or (plan.checked and now.engines):
+            caption = f"{count(unchecked, 'call')} went unchecked" if unchecked else "no call went unchecked"
+            yield _figure("Wrong conversions caught", f"{wrong:,}", caption * plan.checked)
+
+    def engines_caption(self) -> str:
+        plan, engines = self.plan, self.advice.now.engines
+        if not engines:
+            return "everything runs in PyTorch" if plan.segments else "the graph computes nothing"
+        if not plan.fallbacks:
+            return "the whole graph is one engine" if engines == 1 else "cut to fit max_engine_bytes"
+        if engines > plan.min_engines:
+            return f"{engines - plan.min_engines:,} above the bound for these fallbacks"
+        return (
+            "no plan with these fallbacks has fewer"
+            if engines > 1
+            else "it holds all that TensorRT was given"
+        )
+
+    def legend(self) -> str:
+        kinds = {w.kind for w in self.work}
+        keys = [f'<i class="{kind}"></i>{name}' for kind, name in overview.SIDES.items() if kind in kinds]
+        return "".join(keys) + "<span>in run order, by op count</span>" * (len(self.work) > 1)
+
+    def diagram_title(self) -> str:
+        measure = "FLOPs" if any(w.flops for w in self.work) else "ops"
+        hints = [f"wider box: more {measure}", "thicker line: more bytes"] * (len(self.work) > 1)
+        hints += ["click a box for its nodes"] * bool(self.work)
+        return f"{count(len(self.work), 'segment')} <small>{' · '.join(hints)}</small>"
+
+    def diagrams(self) -> Iterator[str]:
+        numbers = {part.prefix: number for number, part in enumerate(parts_of(self.whole))}
+        for part, drawing in self.drawings:
+            if part.prefix:
+                times = f", counted {part.runs:,} times" * (part.runs != 1)
+                yield f"<h3><code>{escape(part.prefix[:-1])}</code> <small>a body of control flow{times}</small></h3>"
+            yield f'<div data-graph="{numbers[part.prefix]}">{drawing.svg()}</div>'
 
     def strip(self) -> Iterator[str]:
         """The whole run on one line. Past ``_STRIP_CELLS`` segments, a cell stands for several."""
@@ -131,7 +166,7 @@ class _Page:
                 kind, style = "mixed", f"{style};--share:{inside / (ops or 1):.0%}"
             names = wording.listing((s.name for s in self.plan.segments[start : start + step]), 1)
             yield (
-                f'<span class="{kind}" style="{style}" title="{names}: {count(ops, "op")}" '
+                f'<span class="{kind}" style="{style}" title="{escape(names)}: {count(ops, "op")}" '
                 f'data-segments="{start} {start + len(part)} 1"></span>'
             )
 
@@ -175,10 +210,11 @@ class _Page:
             kind, _, text = group.reason
             follows = not any(node.causes for node in group.nodes)
             colour = "collective" if kind == "collective" else "" if follows else "pytorch"
+            link = self.link(text, group.nodes, group.amount if kind == "collective" else "")
             yield (
                 f'<div class="entry"><div class="head">'
                 f'<span class="tag {colour}">{escape(overview.label(kind))}'
-                f'</span><span class="title">{escape(text)}</span>{self.link(text, group.nodes)}</div>'
+                f'</span><span class="title">{escape(text)}</span>{link}</div>'
             )
             places = group.places() if kind != "no_compute" else []
             for place in places[:_MOST_PLACES]:
@@ -192,21 +228,22 @@ class _Page:
             link = self.link("Other reasons", nodes)
             yield f'<p class="note">and {count(len(rest), "more reason")}: {link}</p>'
 
-    def repairs(self) -> Iterator[str]:
-        repairs = overview.repairs(self.plan)
-        for kind, subject, text, nodes in repairs[:_MOST_REASONS]:
+    def topic(self, topic: notes.Topic) -> Iterator[str]:
+        yield from (f'<p class="note remark">{escape(text)}</p>' for text in topic.remarks)
+        for tag, subject, text, nodes in topic.notes[:_MOST_REASONS]:
+            colour = {"wrong values": "wrong", "unchecked": "pytorch"}.get(tag, "noted")
             yield (
-                f'<div class="entry"><div class="head"><span class="tag {kind}">{kind}</span>'
-                '<span class="title">'
-                f"<code>{escape(subject)}</code></span>{self.link(f'{subject}, {kind}', nodes)}</div>"
-                f'<p class="note">{escape(text)}</p>'
+                f'<div class="entry"><div class="head"><span class="tag {colour}">{tag}</span>'
+                f'<span class="title"><code>{escape(subject)}</code></span>'
+                f'{self.link(f"{subject}, {tag}", nodes)}</div><p class="note">{escape(text)}</p>'
             )
-            if nodes and (nodes[0].source or nodes[0].module):
+            if nodes and (nodes[0].source or nodes[0].module) and topic.name != "profiles":
                 modules = wording.listing(wording.module_patterns(node.module for node in nodes), 2)
                 yield _place(nodes[0].source, nodes[0].code, modules and f"in {modules}")
             yield "</div>"
-        if rest := repairs[_MOST_REASONS:]:
-            yield f'<p class="note">and {len(rest):,} more: search for "healed" or "recovered"</p>'
+        if rest := topic.notes[_MOST_REASONS:]:
+            link = self.link(topic.title, [node for note in rest for node in note.nodes])
+            yield f'<p class="note">and {len(rest):,} more {link}</p>'
 
     def sweep(self) -> Iterator[str]:
         sweep, current = self.advice.sweep, self.plan.settings.min_block_size
@@ -217,8 +254,8 @@ class _Page:
         for sizes, then in sweep:
             values = ", ".join(f"<b>{n} (now)</b>" if n == current else str(n) for n in sizes)
             yield (
-                f'<tr title="{escape(then.caveat)}"><td>{values}<td><span class="bar" style="width:'
-                f'{90 * then.engines / most:.0f}px"></span>{"about " * bool(then.doubt)}{then.engines:,}'
+                f'<tr title="{escape(then.caveat)}"><td>{values}<td><span class="bar" style="--share:'
+                f'{then.engines / most:.3f}"></span>{"about " * bool(then.doubt)}{then.engines:,}'
                 f"<td>{escape(share(then.op_coverage))}<td>{escape(share(then.flop_coverage))}"
                 f"<td>{size(then.engine_io_bytes)}</tr>"
             )
@@ -228,47 +265,8 @@ class _Page:
         )
 
     def data(self) -> str:
-        """Every node, as columns of gzipped JSON. Being base64, no name in it can end its element."""
-        plan, home = self.plan, overview.homes(self.plan)
-        nodes = plan.nodes
-        marks: dict[str, list[str]] = {}
-        for repair in overview.repairs(plan):
-            for node in repair.nodes:
-                marks.setdefault(node.name, []).append(f"{repair.kind}: {repair.subject}, {repair.text}")
-
-        def why(node: PlanNode) -> list[str]:
-            texts = [cause.text for cause in dict.fromkeys([node.reason, *node.causes]) if cause]
-            return texts + marks.get(node.name, [])
-
-        data = {
-            "names": [wording.clean(node.name) for node in nodes],
-            "homes": [home.get(node.name, -1) for node in nodes],
-            "computes": [int(node.role == COMPUTE) for node in nodes],
-            "op": _column(node.op for node in nodes),
-            "type": _column(map(wording.value_type, nodes)),
-            "module": _column(node.module for node in nodes),
-            "class": _column(node.module_class.rpartition(".")[2] for node in nodes),
-            "source": _column(
-                node.source and f"{node.source}: {node.code}".removesuffix(": ") for node in nodes
-            ),
-            "why": _column("; ".join(why(node)) for node in nodes),
-            "segments": [
-                [segment.name, work.kind, work.ops, wording.flops(work.flops) if work.flops else ""]
-                + [[self.row[name] for name in names] for names in (segment.inputs, segment.outputs)]
-                + [
-                    size(sum(plan.node(n).nbytes for n in names))
-                    for names in (segment.inputs, segment.outputs)
-                ]
-                for segment, work in zip(plan.segments, self.work)
-            ],
-            "lists": self.lists,
-        }
-        packed = gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)
-        return base64.b64encode(packed).decode()
-
-
-def _column(texts: Iterable[str]) -> dict[str, Any]:
-    """Each distinct text once, and for each node the position of its own."""
-    codes: dict[Hashable, int] = {}
-    rows = [codes.setdefault(text, len(codes)) for text in texts]
-    return {"texts": [wording.clean(str(text)) for text in codes], "rows": rows}
+        return page_data.pack(
+            page_data.node_data(self.plan, self.topics)
+            | page_data.segment_data(self.plan, parts_of(self.whole), self.work, self.row)
+            | {"lists": self.lists, "narrow": [drawing.svg(diagram.NARROW) for _, drawing in self.drawings]}
+        )

@@ -1,55 +1,28 @@
-"""The page in headless Chromium. Every test also fails on a console message or a request."""
-
-import shutil
+"""What the page shows. ``test_page_moving`` has how one gets around it."""
 
 import pytest
 
-from tests.tools.plans import NASTY, layered, nasty_plan, partitioned, plan_of, random_graph
+from tests.tools.browsing import OVERLAPS, expect
+from tests.tools.plans import (
+    NASTY,
+    branching_plan,
+    changed,
+    dense_plan,
+    layered,
+    nasty_plan,
+    noted_plan,
+    partitioned,
+    plan_of,
+    random_graph,
+)
 from trtsplit.tools import reports, wording
 
-playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright, from the dev extra")
-expect = playwright.expect
-
-OVERLAPS = """() => {
-  const boxes = [...document.querySelectorAll("#diagram text")]
-    .map(t => [t.textContent, t.getBoundingClientRect()]);
-  const frame = document.querySelector("#diagram svg").getBoundingClientRect();
-  const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
-    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 1;
-  return boxes.filter(([, a], i) => a.right > frame.right || boxes.slice(0, i).some(([, b]) => meet(a, b)))
-    .map(([text]) => text);
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if path is None:
-        pytest.skip("needs Chromium on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    pages, noise, path = [], [], tmp_path / "report.html"
-
-    def show(html, ready=True, **options):
-        path.write_text(html, "utf-8")
-        page = browser.new_page(**{"viewport": {"width": 1360, "height": 900}} | options)
-        pages.append(page)
-        page.on("console", lambda message: noise.append(message.text))
-        page.on("pageerror", noise.append)
-        page.on("request", lambda request: request.url == path.as_uri() or noise.append(request.url))
-        page.goto(path.as_uri())
-        if ready:
-            page.wait_for_selector("body[data-ready]")
-        return page
-
-    yield show
-    for page in pages:
-        page.close()
-    assert not noise
+# The elements whose text is cut off, or lies outside the window.
+CUT_OFF = """() => [...document.querySelectorAll("h1, #diagram, #diagram text, #tree, .twig *, #setup li, td, .tag")]
+  .filter(e => e.getBoundingClientRect().right > innerWidth || getComputedStyle(e).visibility === "hidden"
+    || (e instanceof HTMLElement && e.clientWidth
+      && (e.scrollWidth > e.clientWidth + 1 || e.scrollHeight > e.clientHeight + 3)))
+  .map(e => e.textContent)"""
 
 
 def test_the_top_of_the_page(show):
@@ -65,61 +38,107 @@ def test_the_top_of_the_page(show):
         expect(page.locator("#fallbacks")).to_contain_text(text)
 
 
-def test_clicking_a_segment_and_stepping_through_its_repeats(show):
-    page = show(layered(8).to_html())
-    page.locator(".segment").nth(2).click()
-    expect(page.locator("#panel-title")).to_have_text("_run_on_acc_2")
-    ops = ["aten.neg.default", "aten.relu.default", "aten.tanh.default"]
-    expect(page.locator("#panel .nodes .title")).to_have_text(ops)
-    expect(page.locator("#panel .nodes .node").first).to_contain_text("float32[4, 8]")
-    page.fill("#repeat", "99")
-    page.press("#repeat", "Enter")
-    expect(page.locator("#panel-title")).to_have_text("_run_on_acc_14")
-    page.keyboard.press("Escape")
-    expect(page.locator("#panel")).to_be_hidden()
-    page.locator(".segment").nth(1).press("Enter")
-    expect(page.locator("#panel .why")).to_have_text("the support predicate refuses aten.erfinv.default")
+def test_captions_fit_a_plan_with_no_fallback_or_no_engine(show):
+    for plan, captions, legend in (
+        (
+            plan_of("relu tanh"),
+            ["the whole graph is one engine", "2 values in and out, each call"],
+            "TensorRT",
+        ),
+        (plan_of("erfinv"), ["everything runs in PyTorch", "there is no engine to cross into"], "PyTorch"),
+        (plan_of(""), ["the graph computes nothing", "there is no engine to cross into"], ""),
+    ):
+        page = show(plan.to_html())
+        assert page.locator(".figure p").all_inner_texts()[::3] == captions
+        assert page.inner_text(".legend") == legend and "these fallbacks" not in page.inner_text("main")
 
 
-def test_search_by_op_and_by_module(show):
-    page = show(layered(8).to_html())
-    for query, found in {"aten::erfinv": 8, "layers.3.": 4, "TANH layers.3": 1, "(nothing*": 0}.items():
-        page.fill("#search", query)
-        expect(page.locator("#panel .node")).to_have_count(found)
-    page.fill("#search", "torch.ops.aten.erfinv")
-    expect(page.locator(".segment:not(.dim)")).to_have_count(2)
-    page.locator("#panel .node .link").last.click()
-    expect(page.locator("#panel-title")).to_have_text("_run_on_gpu_15")
-    page.fill("#search", "")
-    expect(page.locator("#panel")).to_be_hidden()
+def test_no_share_of_flops_is_shown_that_leaves_out_a_heavy_op(show):
+    plan = changed(plan_of("relu erfinv"), "relu_default", flops=1000)
+    page = show(changed(plan, "erfinv_default", op="mylib.fused_moe.default").to_html())
+    expect(page.locator(".figure").nth(2)).to_contain_text("n/a1 call of mylib.fused_moe may be heavy")
 
 
-def test_long_lists_come_a_page_at_a_time(show):
-    page = show(layered(250).to_html())
-    page.locator("#fallbacks .link").click()
-    expect(page.locator("#panel .node")).to_have_count(200)
-    page.click("#panel .more")
-    expect(page.locator("#panel .node")).to_have_count(250)
+def test_checks_writes_in_place_and_profiles(show):
+    page = show(noted_plan().to_html())
+    expect(page.locator(".figure").last).to_have_text("Wrong conversions caught11 call went unchecked")
+    for card, text in {
+        "#repairs": "computed other values than eager: gave 0.5 where eager gives 0.477",
+        "#checks": "1 call not compared with eager: it uses a plugin",
+        "#in-place": "1 write of 128 B",
+        "#profiles": "[2..64, 8], tuned for [4, 8]",
+        "#advice": "Correct the converter of aten.erfinv",
+    }.items():
+        expect(page.locator(card)).to_contain_text(text)
+    page.locator(".segment").first.click()
+    expect(page.locator("#panel")).to_contain_text("Profile 1: x is [2..64, 8]")
+    expect(page.locator("#panel .nodes .node").last).to_contain_text("unchecked: aten.tanh")
 
 
-def test_the_module_tree_folds_layers_and_opens_at_the_fallback(show):
-    page = show(layered(8).to_html())
-    expect(page.locator(".twig", has_text="0 … 7")).to_contain_text("24 of 32")
-    expect(page.locator("#tree .name.pytorch")).to_have_text(["erfinv"])
-    page.click("#tree .name.pytorch")
-    expect(page.locator("#panel .node.pytorch")).to_have_count(8)
+def test_the_bodies_of_control_flow_are_drawn_and_linked(show):
+    page = show(branching_plan().to_html())
+    title = page.locator("#panel-title code")
+    expect(page.locator("#diagram h3 code")).to_have_text(["sinc_default.true", "sinc_default.false"])
+    expect(page.locator(".figure b").first).to_have_text("5 lower bound 5")
+    page.locator(".segment").nth(1).click()
+    page.click("text=runs TensorRT 0 of sinc_default.false")
+    expect(title).to_have_text("sinc_default.false._run_on_acc_0")
+    expect(page.locator("[data-graph='2'] .selected")).to_have_count(1)
+    page.click("#next")
+    expect(title).to_have_text("_run_on_acc_2")
+    page.locator("[data-graph='1'] .segment").nth(1).click()
+    expect(page.locator("#panel .nodes .title")).to_have_text(["aten.erfinv.default"])
+
+
+def test_the_module_tree_points_at_the_culprit_and_unfolds_single_layers(show):
+    page = show(dense_plan().to_html())
+    expect(page.locator(".culprit .name")).to_have_text(
+        ["layer1 … layer12"]
+    )  # not the stem, which only follows
+    expect(page.locator(".culprit")).to_contain_text("forced op")
+    page.click(".unfold")
+    expect(page.locator(".culprit .name")).to_have_count(13)
+    page.click(".name >> text='layer7'")
+    expect(page.locator("#panel-title")).to_have_text("features.block.layer7")
+    expect(page.locator("#panel .title")).to_have_text(
+        ["aten.cat.default", "aten.relu.default", "aten.mul.Tensor"]
+    )
     page.locator("#tree .toggle").first.click()
     expect(page.locator(".twig")).to_have_count(1)
 
 
-def test_light_and_dark(show):
-    def brightness(page):
-        return int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])
+def brightness(page):
+    return int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])
 
-    light, dark = (show(layered(2).to_html(), color_scheme=scheme) for scheme in ("light", "dark"))
-    assert brightness(light) > 200 and brightness(dark) < 50
-    dark.click("#theme")
-    assert brightness(dark) == brightness(light)
+
+def test_the_theme_follows_the_system(show, browser):
+    if browser.browser_type.name != "chromium":
+        pytest.skip("Firefox's driver can't set the system's theme")
+    assert brightness(show(layered(2).to_html(), color_scheme="dark")) < 50
+
+
+def test_a_chosen_theme_survives_a_reload(show):
+    page = show(layered(2).to_html())
+    assert brightness(page) > 200
+    page.click("#theme")
+    page.reload()
+    page.wait_for_selector("body[data-ready]")
+    assert brightness(page) < 50
+    page.click("#theme")
+    assert brightness(page) > 200
+
+
+def test_everything_is_legible_on_a_phone(show):
+    plan = plan_of("|".join(["relu tanh neg erfinv abs erfinv"] * 8))
+    page = show(reports.to_html(plan, "hf:an-organisation/a-model-with-a-long-name-8x7B"), width=390)
+    assert page.evaluate(CUT_OFF) == [] == page.evaluate(OVERLAPS)
+    assert page.locator("#diagram text", has_text="× 8").bounding_box()["height"] > 12
+    bars = page.evaluate(
+        "[...document.querySelectorAll('.bar')].map(bar => bar.getBoundingClientRect().width)"
+    )
+    assert bars == pytest.approx([bars[0], bars[0] / 2, 0], abs=1) and bars[0] > 40  # 16, 8 and no engines
+    page = show(dense_plan().to_html(), width=390)
+    assert page.evaluate(CUT_OFF) == []
 
 
 def test_copying_a_suggestion(show):
@@ -135,10 +154,12 @@ def test_copying_a_suggestion(show):
 def test_names_stay_text(show, name):
     page, text = show(reports.to_html(nasty_plan(name), title=name)), wording.clean(name)
     page.locator(".segment").nth(1).click()
-    for part in ("h1", "#advice", "#fallbacks", "#repairs", "#panel"):
+    for part in ("h1", "#advice", "#fallbacks", "#repairs", "#checks", "#panel"):
         assert text in page.text_content(part)
     page.fill("#search", text)
     expect(page.locator("#panel .node")).to_have_count(7)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_selector("#diagram.narrow")
     assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
     assert page.evaluate(OVERLAPS) == []
 
@@ -146,8 +167,9 @@ def test_names_stay_text(show, name):
 def test_nothing_overlaps_or_overflows(show):
     for plan in (layered(40), partitioned(random_graph(1)), nasty_plan("wide_模块." * 60), plan_of("")):
         page = show(plan.to_html())
-        for width in (420, 1100):
+        for width in (390, 1100):
             page.set_viewport_size({"width": width, "height": 800})
+            page.wait_for_selector("#diagram.narrow" if width < 640 else "#diagram:not(.narrow)")
             assert page.evaluate(OVERLAPS) == []
             assert page.evaluate("document.documentElement.scrollWidth") <= width
 
