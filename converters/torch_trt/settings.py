@@ -27,6 +27,8 @@ _IGNORED = {
     "cache_built_engines": "use cache_dir",
     "reuse_cached_engines": "use cache_dir",
     "engine_cache_dir": "use cache_dir",
+    "custom_engine_cache": "use cache_dir",
+    "strict": "export the model yourself, and compile the program",
     "enable_resource_partitioning": "use max_engine_bytes",
     "cpu_memory_budget": "use max_engine_bytes",
 }

@@ -7,7 +7,7 @@ import copy
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -21,6 +21,7 @@ from trtsplit.errors import BuildError, FolderError, ModelError, StaleWeightsErr
 from trtsplit.partitioners.plan import Plan
 from trtsplit.runtime import state as states
 from trtsplit.runtime.devices import release_engine_constants
+from trtsplit.runtime.mirror import Mirror, defaults_of, mirror, without_defaults
 from trtsplit.runtime.parts import Parts
 from trtsplit.runtime.runners import check_backend, link, run_on, runner
 from trtsplit.runtime.weight_watch import Watch
@@ -37,10 +38,11 @@ class Job(Protocol):
     def rerun(self, replacements: dict[str, Any]) -> Parts: ...
 
 
-class CompiledModel(nn.Module):
+class CompiledModel(Mirror):
     """Called like the model that it was compiled from. For inference: no gradients flow through it.
 
-    With CUDA its engines run. Without, each segment runs in PyTorch, and it says so once.
+    With CUDA its engines run. Without, each segment runs in PyTorch, and it says so once. Plain
+    attributes of the source model, such as ``config``, read through.
     """
 
     def __init__(self, parts: Parts, backend: str | None = None, job: Job | None = None) -> None:
@@ -61,6 +63,9 @@ class CompiledModel(nn.Module):
             private.attach(parts.split, name, parts.weights[name], replace=True)
         private.hold_only(self, parts.weights, parts.transient)
         source = self._job.source if self._job else None
+        self._defaults = set() if source is None else defaults_of(source)
+        if source is not None:
+            mirror(self, source)
         self._watch = Watch(parts.weights, parts.state, [self] if source is None else [self, source])
         if parts.runs_engines:
             release_engine_constants(parts.split, parts.weights.values())
@@ -114,6 +119,7 @@ class CompiledModel(nn.Module):
         parts = self._parts
         with self._in_step():
             self._ready()
+            kwargs = kwargs and without_defaults(kwargs, self._defaults, parts.signature.names)
             flat = parts.signature.flatten(args, kwargs)
         if not self._program:
             with self._linking:
@@ -121,6 +127,15 @@ class CompiledModel(nn.Module):
                     self._program.append(self._link())
         with torch.no_grad():
             return parts.signature.unflatten(run_on(parts, self._program[0], flat))
+
+    def _takes(self, args: Sequence[Any]) -> bool:
+        """Whether a call with ``args`` is within what was compiled. Raises if the weights have changed."""
+        self._check_weights()
+        try:
+            self._parts.signature.flatten(tuple(args), {})
+        except ModelError:
+            return False
+        return True
 
     def save(self, folder: str | os.PathLike[str], *, engine_weights: bool = True) -> None:
         """Write one folder that ``trtsplit.load`` opens without the model's source.

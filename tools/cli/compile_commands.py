@@ -72,6 +72,8 @@ def _source(args: argparse.Namespace, model: str, tensorrt: bool = True) -> Iter
 
 
 def _compiled(args: argparse.Namespace, source: Source, **extra: Any) -> trtsplit.CompiledModel:
+    from trtsplit.pipeline.compile import compile_for
+
     settings = flags.settings_from(args)
     if getattr(args, "no_cache", True):
         settings.pop("cache_dir", None)
@@ -80,8 +82,9 @@ def _compiled(args: argparse.Namespace, source: Source, **extra: Any) -> trtspli
             "cache_dir", Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtsplit"
         )
     settings.setdefault("progress", False if args.quiet else None)
-    model, inputs, kwargs, dynamic_shapes = source
-    return trtsplit.compile(model, inputs, kwargs, dynamic_shapes=dynamic_shapes, **settings | extra)
+    return compile_for(
+        source.model, source.args, source.kwargs, source.dynamic_shapes, settings | extra, source.profiles
+    )
 
 
 def plan_model(args: argparse.Namespace, model: str) -> trtsplit.Plan:

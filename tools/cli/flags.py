@@ -22,6 +22,7 @@ class DynamicFlag(NamedTuple):
     dim: int
     least: int
     most: int
+    optimal: int | None = None
 
 
 def _input(text: str) -> InputFlag:
@@ -32,10 +33,13 @@ def _input(text: str) -> InputFlag:
 
 
 def _dynamic(text: str) -> DynamicFlag:
-    match = re.fullmatch(r"(?:(\w+):)?(\d+)=(\d+)\.\.(\d+)", text)
-    if not match or int(match[3]) >= int(match[4]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 0=1..16 or input_ids:1=2..512")
-    return DynamicFlag(match[1] or "", int(match[2]), int(match[3]), int(match[4]))
+    match = re.fullmatch(r"(?:(\w+):)?(\d+)=(\d+)(?:\.\.(\d+))?\.\.(\d+)", text)
+    if not match or int(match[3]) >= int(match[5]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 0=1..16, 0=1..4..16 or input_ids:1=2..512")
+    least, optimal, most = int(match[3]), int(match[4]) if match[4] else None, int(match[5])
+    if optimal is not None and not least <= optimal <= most:
+        raise argparse.ArgumentTypeError(f"in {text!r}, the optimal size must be from {least} to {most}")
+    return DynamicFlag(match[1] or "", int(match[2]), least, most, optimal)
 
 
 def byte_count(text: str) -> int:
@@ -118,8 +122,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--dynamic",
         type=_dynamic,
-        metavar="[INPUT:]DIM=MIN..MAX",
-        help="a dynamic dimension of every input, or of one by name or position, like 0=1..16",
+        metavar="[INPUT:]DIM=MIN..[OPT..]MAX",
+        help="a dynamic dimension of every input, or of one by name or position, like 0=1..16; it is tuned for OPT",
         **each,
     )
     group.add_argument("--random-weights", action="store_true", help="don't download a hub model's weights")

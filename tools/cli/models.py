@@ -17,7 +17,8 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from trtsplit.common.torch_private import unlifted
+from trtsplit.common.torch_private import pytree, unlifted
+from trtsplit.converters.spans import Choice
 from trtsplit.converters.torch_trt.host import quiet
 from trtsplit.errors import MissingExtraError, ModelError, SettingsError, summary
 from trtsplit.runtime.signature import Signature
@@ -35,6 +36,7 @@ class Source(NamedTuple):
     args: tuple[Any, ...] | None = None
     kwargs: Mapping[str, Any] | None = None
     dynamic_shapes: Any = None
+    profiles: tuple[tuple[Choice, ...], ...] = ()
 
 
 def load_source(
@@ -74,7 +76,7 @@ def load_source(
                 )
     if source.args is None and not source.kwargs and not isinstance(source.model, ExportedProgram):
         raise ModelError(f"{text} gives no example inputs. Return {_RETURNS}, or pass --input.")
-    return source._replace(dynamic_shapes=_dynamic_shapes(source, dynamic)) if dynamic else source
+    return _with_dynamic_shapes(source, dynamic) if dynamic else source
 
 
 def _from_archive(path: Path) -> ExportedProgram:
@@ -217,14 +219,18 @@ def _example(flag: InputFlag) -> torch.Tensor:
     return torch.randint(1 if "type" in flag.name else 100, flag.shape, dtype=dtype)
 
 
-def _dynamic_shapes(source: Source, flags: Sequence[DynamicFlag]) -> Any:
+def _with_dynamic_shapes(source: Source, flags: Sequence[DynamicFlag]) -> Source:
     """Flags with the same dimension and range share one symbol, unless the examples' sizes differ."""
     tensors = {str(i): arg for i, arg in enumerate(source.args or ())} | dict(source.kwargs or {})
     tensors = {name: t for name, t in tensors.items() if isinstance(t, torch.Tensor)}
     shapes = torch.export.ShapesCollection()
     symbols: dict[tuple[int, ...], Any] = {}
     chosen: dict[str, dict[int, Any]] = {}
-    for name, dim, least, most in flags:
+    position = {
+        id(leaf): i for i, leaf in enumerate(pytree.tree_leaves((source.args or (), source.kwargs or {})))
+    }
+    choices = []
+    for name, dim, least, most, optimal in flags:
         targets = [key for key, t in tensors.items() if name in ("", key) and dim < t.ndim]
         if not targets:
             raise SettingsError(
@@ -240,6 +246,8 @@ def _dynamic_shapes(source: Source, flags: Sequence[DynamicFlag]) -> Any:
             if (dim, least, most, size) not in symbols:
                 symbols[dim, least, most, size] = Dim(f"dim{dim}_{len(symbols)}", min=least, max=most)
             chosen.setdefault(key, {})[dim] = symbols[dim, least, most, size]
+            if optimal is not None:
+                choices.append(Choice(position[id(tensors[key])], dim, optimal=optimal))
     for key, dims in chosen.items():
         shapes[tensors[key]] = dims
-    return shapes
+    return source._replace(dynamic_shapes=shapes, profiles=(tuple(choices),) if choices else ())

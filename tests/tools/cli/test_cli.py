@@ -95,3 +95,20 @@ def test_a_missing_extra_names_the_fix(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     code, _, err = cli("plan", "timm:resnet18", "--input", "1x3x8x8")
     assert code == 1 and 'pip install ".[models]"' in err
+
+
+def test_dynamic_can_name_an_optimal_size(tmp_path):
+    (tmp_path / "m.py").write_text("import torch\ndef f(): return torch.nn.Tanh(), (torch.ones(4, 2),)")
+    flags = [
+        "--dynamic",
+        "0=1..1..16",
+        "--min-block-size",
+        "1",
+        "--no-cache",
+        "-q",
+        "-o",
+        str(tmp_path / "out"),
+    ]
+    assert main(["compile", f"{tmp_path}/m.py:f", *flags]) == 0
+    (profile,) = trtsplit.load(tmp_path / "out").plan.profiles
+    assert (profile.least, profile.optimal, profile.most) == ((1, 2), (1, 2), (16, 2))
