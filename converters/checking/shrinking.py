@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ _SPATIAL = re.compile(r"(?:pool|upsample)\w*(\d)d")
 class _Change(NamedTuple):
     shapes: Mapping[fx.Node, list[Any]]  # for inputs and constants
     arguments: Mapping[str, Any]  # for the call
+    results: Sequence[list[Any]] = ()  # the shapes of the call's results, where tracing it would be slow
 
 
 def smaller(piece: Piece) -> Iterator[Piece]:
@@ -56,7 +57,7 @@ def smaller(piece: Piece) -> Iterator[Piece]:
         changes = () if "as_strided" in word else _any_op(piece)
     # A small call runs much faster than its fake does.
     is_static = not any(private.is_symbolic(node.meta["val"]) for node in piece.tensors())
-    can_run = bool(word) and is_static and piece.largest({}) <= _MAX_RUN
+    can_run = bool(word) and call.target not in RECURRENT_OPS and is_static and piece.largest({}) <= _MAX_RUN
     for change in changes:
         changed = None
         for is_real in (True, False) if can_run else (False,):
@@ -178,7 +179,8 @@ def _recurrent(call: fx.Node) -> Iterator[_Change]:
     ]
     shapes = {weight: list(map(width, _shape(weight))) for weight in given["params"]}
     shapes |= {state: [_shape(state)[0], _few(batch), width(_shape(state)[-1])] for state in states}
-    yield _Change({**shapes, given["input"]: [*lead, width(features)]}, {})
+    results = [[*lead, width(call.meta["val"][0].shape[-1])], *(shapes[state] for state in states)]
+    yield _Change({**shapes, given["input"]: [*lead, width(features)]}, {}, results)
 
 
 def _window(call: fx.Node, rank: int) -> Iterator[_Change]:
@@ -219,6 +221,11 @@ def _changed(piece: Piece, change: _Change, is_real: bool) -> Piece:
                 shape = change.shapes.get(node, value.shape)
                 make, device = (torch.zeros, "cpu") if is_real else (torch.empty, value.device)
                 sandbox.annotate(copy, make(shape, dtype=value.dtype, device=device))
+            elif node is piece.call and change.results:
+                copy.meta["val"] = tuple(
+                    torch.empty(shape, dtype=old.dtype, device=old.device)
+                    for shape, old in zip(change.results, value)
+                )
             elif node.op == "call_function" and isinstance(value, torch.Tensor | tuple | list):
                 args, kwargs = fx.map_arg((copy.args, copy.kwargs), lambda used: used.meta["val"])
                 sandbox.annotate(copy, node.target(*args, **kwargs))

@@ -67,7 +67,7 @@ class Trial:
     ) -> None:
         self.piece, self.module, self.reach, self.profile = piece, module, reach, sizes.profile
         self.points = affordable(piece, sizes, usual)
-        self._obstacle = "eager gives only NaN on the sample inputs"
+        self._obstacle = "no sample input gave results to compare"
         #: Where and how eager has run: 16-bit floats and the CPU aren't open to every op.
         self._ways = [(_CPU, False), (_CPU, True)]
         if (device := piece.results[0].meta["val"].device).type == "cuda":

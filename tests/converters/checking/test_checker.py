@@ -267,3 +267,9 @@ def test_a_long_recurrent_layer_is_tried_on_a_few_steps(kind, trials):
     plan = plan_of(kind(48, 64, num_layers=2, bidirectional=True).eval(), (rnd(3000, 5, 48),))
     assert not plan.fallbacks and not plan.unchecked
     assert [piece.inputs[0].meta["val"].shape for piece in trials] == [(4, 3, 48)]
+
+
+def test_a_recurrent_layer_of_dynamic_length_is_tried_on_short_inputs():
+    model, steps = nn.LSTM(16, 32, batch_first=True, proj_size=8).eval(), torch.export.Dim("steps", max=999)
+    plan = plan_of(model, (rnd(3, 200, 16),), dynamic_shapes=({1: steps},))
+    assert not plan.fallbacks and not plan.unchecked
