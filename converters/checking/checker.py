@@ -129,6 +129,8 @@ class _GraphCheck:
     def _verdict(self, node: fx.Node, along: Collection[fx.Node], inside: Collection[fx.Node]) -> Verdict:
         if traits(node.target).higher_order:
             return Verdict(unchecked="control flow isn't run on sample inputs, since a loop might not end")
+        if traits(node.target).effect:  # a collective would wait for ranks that are checking other calls
+            return Verdict(unchecked="it has an effect, so eager can't run it on sample inputs")
         try:
             members = (*along, node)
             text = self.calls.text(node, along) + "".join(self._rewrite_key(member) for member in members)

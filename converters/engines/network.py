@@ -64,14 +64,10 @@ def _tensorrt_errors() -> Iterator[list[str]]:
 
 
 _TENSOR_LIKE = (trt.ITensor, torch.Tensor, np.ndarray, np.generic, int, float)
-_HALVES = (torch.float16, torch.bfloat16)
 _ARITHMETIC = {
     dtype: internals.trt_dtype(dtype)
-    for dtype in (*_HALVES, torch.float32, torch.int32, torch.int64, torch.bool)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int64, torch.bool)
 }
-_WITH_SCALARS = frozenset(
-    getattr(torch.ops.aten, name) for name in ("add", "sub", "rsub", "mul", "div", "floor_divide")
-)
 _ERROR_PREFIX = re.compile(r"^(\S+: )?Error Code \d+: ")
 _filters_lock = threading.Lock()
 _timing_cache_lock = threading.Lock()
@@ -171,32 +167,15 @@ class Network(internals.TRTInterpreter):
 
     def _call(self, node: fx.Node) -> Any:
         """What the node's converter gives, in the node's own dtype where the engine is ours to build."""
+        result = fx.Interpreter.run_node(self, node)
         if self.as_stock:
-            return fx.Interpreter.run_node(self, node)
-        with self._widened(node):
-            result = fx.Interpreter.run_node(self, node)
+            return result
         value = node.meta.get("val")
         if isinstance(result, trt.ITensor) and isinstance(value, torch.Tensor) and _shape(result) is not None:
             wanted = _ARITHMETIC.get(self._dtype(value))
             if wanted is not None and result.dtype != wanted and result.dtype in _ARITHMETIC.values():
                 return self.ctx.net.add_cast(result, wanted).get_output(0)
         return result
-
-    @contextlib.contextmanager
-    def _widened(self, node: fx.Node) -> Iterator[None]:
-        """Eager combines a 16-bit tensor with a computed scalar in float32, where a size can't overflow."""
-        narrow = {}
-        if getattr(node.target, "overloadpacket", None) in _WITH_SCALARS:
-            values = {used: used.meta.get("val") for used in node.all_input_nodes}
-            if any(isinstance(value, torch.SymInt | torch.SymFloat) for value in values.values()):
-                narrow = {u: self.env[u] for u, v in values.items() if getattr(v, "dtype", None) in _HALVES}
-        for used, tensor in narrow.items():
-            tensor = internals.get_trt_tensor(self.ctx, tensor, f"{node.name}_{used.name}", min_rank=0)
-            self.env[used] = self.ctx.net.add_cast(tensor, trt.float32).get_output(0)
-        try:
-            yield
-        finally:
-            self.env.update(narrow)
 
     def _convert(self, node: fx.Node) -> tuple[Any, str]:
         self.errors.clear()
