@@ -25,7 +25,7 @@ _MAX_DEPTH, _MAX_ITEMS = 4, 1000
 
 def tensor_digest(tensor: torch.Tensor) -> str:
     """Reads the elements in memory order, so that a transposed weight isn't copied."""
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     digest = xxhash.xxh3_128_hexdigest(raw_bytes(tensor.permute(order)).numpy().data)
     return f"{tensor.dtype}{tuple(tensor.shape)}{order}{digest}"
 

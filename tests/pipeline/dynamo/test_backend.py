@@ -92,7 +92,7 @@ def test_writes_reach_the_model_s_buffers_and_the_caller_s_tensors(made):
     assert_same(dict(model.state_dict()), dict(eager.state_dict()))
     writes = Fn(lambda x: x[0].add_(1).sin())
     assert_matches(compiled(writes), writes, X, **CLOSE)
-    assert len(made) == 2
+    assert made[-1].engines and made[-2].engines and not made[-2]._parts.state
 
 
 def test_views_stay_views_across_a_graph_break(made):

@@ -119,7 +119,9 @@ class Entry:
             "built_with": [parts.versions, parts.platform, parts.targets],
             "plan": parts.plan.to_json(),
             "meta": node_meta.encode(parts.split),
-            "recipe": graph_json.encode_graph(lowered.recipe, parts.home, None),
+            "recipe": graph_json.encode_graph(
+                lowered.recipe, parts.home, lambda name, _: name, weights=False
+            ),
             "tensors": {key: names.get(id(tensor)) for key, tensor in tensors.items()},
             "devices": [str(tensor.device) for tensor in made],
             "made_from": used,
