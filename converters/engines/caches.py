@@ -14,6 +14,7 @@ from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.cache_ops import WRITE_AT, cache_writes, four_dimensions, position_sources
+from trtsplit.common.overlap import first_overlap
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -94,7 +95,8 @@ class CacheWrites:
                 find = _span_of_positions if write.target is WRITE_AT else _span_of_slice
                 seen[key] = find(cache, dim, *where)
             found[index] = Run(dim, *seen[key])
-        _check_apart(inputs, found)
+        if first_overlap(inputs, found):
+            raise Irregular("a cache shares memory with another input")
         return found
 
     def _evaluate(self, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
@@ -131,17 +133,3 @@ def _span_of_slice(cache: torch.Tensor, dim: int, start: int, length: int) -> tu
     if not cache.narrow(dim, start, length).shape[dim]:
         raise Irregular("the part written to a cache is empty")
     return start, length
-
-
-def _check_apart(inputs: Sequence[Any], caches: dict[int, Run]) -> None:
-    """An engine assumes that no other input lies in a cache. Strided inputs reach it as copies."""
-    spans = sorted(
-        (x.data_ptr(), x.data_ptr() + x.nbytes, index in caches)
-        for index, x in enumerate(inputs)
-        if isinstance(x, torch.Tensor) and x.numel() and x.is_contiguous()
-    )
-    any_end = cache_end = 0
-    for start, end, is_cache in spans:
-        if start < (any_end if is_cache else cache_end):
-            raise Irregular("a cache shares memory with another input")
-        any_end, cache_end = max(any_end, end), max(cache_end, end * is_cache)

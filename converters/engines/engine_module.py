@@ -50,6 +50,7 @@ class EngineModule(internals.TorchTensorRTModule):
         #: How often the engine has run.
         self.runs = 0
         self._active = 0
+        self._recorded: list[int] | None = None  # where the caches were when a CUDA graph was recorded
         self._loading = threading.Lock()
         self._takes_integers = any(boundary.plan.node(name).shape is None for name in segment.inputs)
         if "lazy_engine_init" not in flags:
@@ -103,6 +104,19 @@ class EngineModule(internals.TorchTensorRTModule):
     def forward(self, *inputs: Any) -> Any:
         return self.boundary.call(self._execute, inputs)
 
+    def _check_recorded(self, inputs: list[torch.Tensor]) -> None:
+        """A CUDA graph keeps writing to the memory that it was recorded with."""
+        addresses = [inputs[index].data_ptr() for _, index in self.boundary.engine.aliases]
+        if not internals.torch_tensorrt.runtime.get_cudagraphs_mode():
+            self._recorded = None
+        elif self._recorded in (None, addresses):
+            self._recorded = addresses
+        else:
+            raise SettingsError(
+                f"A cache of the engine {self.name} has moved since its CUDA graph was recorded. "
+                "Pass the same contiguous tensor each time, or make one call without CUDA graphs."
+            )
+
     def _execute(self, inputs: list[torch.Tensor], profile: int) -> Sequence[torch.Tensor]:
         self.get_engine()
         if (
@@ -114,6 +128,8 @@ class EngineModule(internals.TorchTensorRTModule):
                 f"The engine {self.name} takes a size as an integer, which a CUDA graph would freeze. "
                 "Run this model without CUDA graphs, or compile it for static shapes."
             )
+        if self.boundary.engine.aliases and not internals.IS_RTX:
+            self._check_recorded(inputs)
         if profile != self._active:
             super().set_optimization_profile(profile)
             self._active = profile

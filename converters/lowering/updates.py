@@ -7,6 +7,7 @@ the result back into a new whole tensor. This reads that pattern backwards.
 from __future__ import annotations
 
 import contextlib
+import logging
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true as surely
 
+from trtsplit.common import process
 from trtsplit.common import torch_private as private
 from trtsplit.partitioners.analysis.op_traits import traits_of
 
@@ -69,7 +71,7 @@ def find_update(new: fx.Node) -> Update | None:
     """How ``new`` is an earlier tensor of the same shape with a part changed; None if it isn't."""
     try:
         whole = value(new)
-        with whole.fake_mode, unrecorded(whole.fake_mode.shape_env):
+        with whole.fake_mode, unrecorded(whole.fake_mode.shape_env), process.quiet(logging.ERROR):
             return _Search(whole).peel(new, (), None, _MAX_DEPTH)
     except Exception:  # metadata is missing, or a view's shape depends on data
         return None

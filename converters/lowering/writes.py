@@ -164,6 +164,8 @@ class _Writer:
             return None  # it changes everything
         memory = _views([copy.args[0]], copy)
         operands = _nodes_in((steps, update.args, update.kwargs))
+        if any("val" not in operand.meta for operand in operands):
+            return None
         unneeded = _unneeded(new, [*operands, update.old])
         readers = [user for node in memory for user in node.users if not is_size_read(user)]
         last = max([new, *(user for user in readers if user not in unneeded and user is not copy)])

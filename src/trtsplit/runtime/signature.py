@@ -13,6 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.overlap import first_overlap
 from trtsplit.common.torch_private import pytree
 from trtsplit.converters.lowering.shielding import effectful
 from trtsplit.converters.spans import DEFAULT_MAX_SIZE, Spans, declared_spans, extremes, linear
@@ -142,13 +143,12 @@ class Signature:
     def _check_assumptions(self, flat: list[Any]) -> None:
         if self.guards:
             check_guards(self.guards, flat, [entry.name for entry in self.inputs])
-        for value, entry in zip(flat, self.inputs):
-            for other, neighbour in zip(flat, self.inputs) if entry.written else ():
-                if neighbour is not entry and isinstance(other, torch.Tensor) and _overlap(value, other):
-                    raise ModelError(
-                        f"The model writes to the input {entry.name}, which shares memory with {neighbour.name}. "
-                        "Export assumed that they don't; pass a clone."
-                    )
+        if pair := first_overlap(flat, {i for i, entry in enumerate(self.inputs) if entry.written}):
+            written, other = (self.inputs[index].name for index in pair)
+            raise ModelError(
+                f"The model writes to the input {written}, which shares memory with {other}. "
+                "Export assumed that they don't; pass a clone."
+            )
 
     def _check(self, flat: list[Any]) -> None:
         symbols: dict[str, tuple[int, str]] = {}
@@ -189,14 +189,6 @@ class Signature:
                         raise ModelError(
                             f"A size of the input {name} is tied to {source}: it must be {tied}, not {number}."
                         )
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Only where it is certain: strided views of one buffer often interleave without touching."""
-    if a.device != b.device or not (a.numel() and b.numel() and a.layout == b.layout == torch.strided):
-        return False
-    a, b = sorted((a, b), key=torch.Tensor.data_ptr)
-    return b.data_ptr() < a.data_ptr() + (a.nbytes if a.is_contiguous() else 1)
 
 
 def _fits(number: int, size: int | Size) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from trtsplit.errors import ModelError
+from trtsplit.partitioners.analysis.values import raw_bytes
 from trtsplit.runtime.parts import Parts
 
 
@@ -15,11 +16,12 @@ def note_initial(parts: Parts) -> None:
     for name in sorted(parts.state - parts.initial.keys()):
         tensor = parts.weights[name]
         with torch.inference_mode(False):
-            plain = tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta
-            first = tensor[(0,) * tensor.ndim] if plain else tensor
-            uniform = plain and torch.equal(tensor, first.expand(tensor.shape))
-            kept = (first if uniform else tensor).detach()
-            parts.initial[name] = kept if kept.is_meta else kept.to("cpu", copy=True)
+            kept = tensor.detach()
+            if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
+                elements = raw_bytes(tensor).view(tensor.numel(), -1)
+                uniform = torch.equal(elements, elements[:1].expand_as(elements))
+                kept = (kept[(0,) * kept.ndim] if uniform else kept).cpu()
+            parts.initial[name] = kept.clone()
 
 
 def reset(parts: Parts) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -233,6 +234,22 @@ def test_the_users_settings_keep_a_write_in_pytorch(settings):
     assert not result.plan.in_place
     assert_same_calls(result, model, [call(3, 1, 2)])
     assert_touches_little(result, call(1, 2, 3))
+
+
+@pytest.mark.parametrize("name", ["dim 1", "one layer"])
+def test_verify_follows_a_write_in_place(name):
+    model = Cached((IN_ENGINE | IN_PYTORCH)[name])
+    result = compiled(model)
+    report = trtsplit.verify(result, model, call(4, 5, 6))
+    assert report, str(report)
+    assert_close(result.cache.cpu(), model.cache)
+
+
+def test_a_plan_of_the_first_release_still_applies():
+    plan = trtsplit.Plan.load(Path(__file__).parents[2] / "fixtures" / "plan-v1-cache.json")
+    result = trtsplit.compile(Cached(), call(1, 2, 3), plan=plan, dryrun=True)
+    assert [node.op for node in result.plan.fallbacks] == ["aten.copy_.default"]
+    assert_same_calls(through_networks(result), Cached(), [call(*p) for p in CALLS])
 
 
 def random_program(seed):
