@@ -32,12 +32,15 @@ from trtsplit.converters.lowering.templates import (
     Templates,
     has_effect,
 )
-from trtsplit.partitioners.analysis.op_traits import TraitsCache, written
+from trtsplit.partitioners.analysis.op_traits import TraitsCache, draws, written
 from trtsplit.partitioners.analysis.strides import MAY_COPY
 
 aten = torch.ops.aten
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _CHECKS = (aten._assert_tensor_metadata.default, aten._assert_scalar.default)
+_DROPOUTS = [
+    f"aten.{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")
+]
 _SAME_TENSOR = (aten.detach_.default, aten.detach.default)
 
 
@@ -106,6 +109,7 @@ class _Call(NamedTuple):
     """An exported node, with a _Tensor in its arguments for each tensor."""
 
     source: fx.Node
+    op: Any
     args: Any
     kwargs: Any
     autocast: tuple[Any, ...]
@@ -189,7 +193,11 @@ class _Splicer:
             if node.op != "call_function":
                 continue
             op, (args, kwargs) = node.target, fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            call, example, traits = _Call(node, args, kwargs, autocast), node.meta.get("val"), traits_of(node)
+            call, example, traits = (
+                _Call(node, op, args, kwargs, autocast),
+                node.meta.get("val"),
+                traits_of(node),
+            )
             if op is operator.getitem and isinstance(args[0], tuple | list):
                 values[node] = args[0][args[1]]
             elif op in tracing.MODE_WRAPPERS:
@@ -204,6 +212,8 @@ class _Splicer:
                 traits.size or not isinstance(op, private.OpOverload)
             ):
                 values[node] = self.out.size(example, op, self._nodes(args), self._nodes(kwargs), node)
+            elif traits.packet in _DROPOUTS and not draws(node, traits):
+                values[node] = args[0] if traits.writes else self._dropout_off(call)
             elif isinstance(op, private.OpOverload):
                 targets = written(node, traits, gm) if traits.writes else ()
                 values[node] = self._lower(call, [values[target] for target in targets], traits.word)
@@ -269,7 +279,7 @@ class _Splicer:
                     copies[output.node], output.layout, base.memory, (base, call, pick), base.memory.writes
                 )
             memory = _Memory()
-            if output.shared or views or "dropout" in word:  # dropout gives its very input when it is off
+            if output.shared or views:
                 memory.read_only = "may be in another's memory"
             if views:
                 slots[0].memory.read_only = memory.read_only
@@ -278,6 +288,14 @@ class _Splicer:
         if isinstance(template.outputs, list):
             return [result(output, i) for i, output in enumerate(template.outputs)]
         return result(template.outputs, None)
+
+    def _dropout_off(self, call: _Call) -> _Tensor:
+        """It decomposes to a copy, but in eager it gives its very input, which a later write must reach."""
+        base, result = call.args[0], self._lower(call, [], "")
+        if result.memory is base.memory:
+            return result  # type: ignore[no-any-return]
+        view = (base, call._replace(op=aten.alias.default, args=(base,), kwargs={}), None)
+        return _Tensor(result.node, result.layout, base.memory, view, base.memory.writes)
 
     def _views_in_eager(self, call: _Call, template: Template) -> bool:
         """Whether a call like ``reshape`` gives a view in eager, where its input may have other strides."""
@@ -312,9 +330,7 @@ class _Splicer:
             return slots.get(item) or slots.setdefault(item, Slot(0))
 
         calls = [*(view.view[1:] for view in views if view.view), (call, None)]
-        steps = [
-            Step(c.source.target, *fx.node.map_aggregate((c.args, c.kwargs), slot), pick) for c, pick in calls
-        ]
+        steps = [Step(c.op, *fx.node.map_aggregate((c.args, c.kwargs), slot), pick) for c, pick in calls]
         inputs = [self._current(tensor) for tensor in slots if tensor not in views]
         for index, tensor in enumerate([*inputs, *views]):
             slot(tensor).index = index
