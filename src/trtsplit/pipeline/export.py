@@ -69,12 +69,3 @@ def as_args(args: Any) -> tuple[Any, ...]:
 def gpu_of(program: ExportedProgram) -> torch.device | None:
     inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     return next((value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda), None)
-
-
-def on_device(program: ExportedProgram, device: torch.device | None) -> ExportedProgram:
-    """With a GPU, a model that was exported on the CPU moves there: engines run nowhere else."""
-    if device is None or gpu_of(program):
-        return program
-    from torch.export.passes import move_to_device_pass
-
-    return move_to_device_pass(private.copy_program(program), device)
