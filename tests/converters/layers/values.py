@@ -18,3 +18,16 @@ BOOL = torch.tensor([[False, True, True, False], [False, False, False, False]])
 
 def rnd(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+class Outdated(torch.nn.Module):
+    """Release 0.1.0 made tests/fixtures/plan-v1-wrong-calls.json for this, with ``min_block_size=1``."""
+
+    def forward(self, x, counts, index):
+        pooled = torch.nn.functional.adaptive_avg_pool2d(x, 3).index_fill(3, index, 9.0)
+        ratio = torch.where(counts > 0, counts, 1) / counts.sum()
+        return pooled, ratio, x.half() * 1e5, (counts * 0.5).sin()
+
+    @staticmethod
+    def inputs():
+        return rnd(1, 2, 7, 8) / 100, torch.tensor([2, 0, 5]), torch.tensor([1])
