@@ -15,8 +15,11 @@ def truncated(net: Layers, x: Value) -> Value:
 
 def floor_divide(net: Layers, a: Value, b: Value, dtype: torch.dtype) -> Value:
     """For floats this isn't floor(a / b): 1.0 // 0.1 is 9, though the quotient rounds to 10."""
-    if not dtype.is_floating_point or _is_power_of_two(b):
+    if not dtype.is_floating_point:
         return net.binary("FLOOR_DIV", a, b, dtype)
+    if _is_power_of_two(b):  # the quotient is exact; that of an infinity is NaN
+        a = net.tensor(a, dtype)
+        return net.where(net.unary("ISINF", a), math.nan, net.floor_div(a, b))
     a, b = net.aligned([a, b], dtype)
     rest = fmod(net, a, b, dtype)
     quotient = net.unary("ROUND", net.div(net.sub(a, rest), b))

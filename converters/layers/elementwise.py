@@ -17,15 +17,15 @@ from torch import Tensor, fx
 
 from trtsplit.converters.layers import division
 from trtsplit.converters.layers.table import converter
-from trtsplit.converters.layers.toolkit import Layers, Value, computed_in, is_number, promoted
+from trtsplit.converters.layers.toolkit import Layers, Value, computed_in, is_empty, is_number, promoted
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def is_unusual(node: fx.Node, *operands: Any, **named: Any) -> bool:
-    """Anything but floats of one type and of rank 1 or more, with numbers that this type holds."""
+    """Anything but floats of one type and of rank 1 or more, not empty, with numbers that this type holds."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    if not tensors or not node.meta["val"].ndim:
+    if not tensors or not node.meta["val"].ndim or is_empty(node.meta["val"]):
         return True
     dtype = tensors[0].dtype
     if not dtype.is_floating_point or any(x.dtype != dtype for x in tensors):

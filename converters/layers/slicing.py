@@ -117,6 +117,7 @@ def squeeze(net: Layers, x: Value, dims: int | Sequence[int]) -> Value:
 
 
 @converter(aten.flip.default, aten.permute.default, when=lambda node, x, _: not x.ndim)
+@converter(aten.flip.default, when=lambda node, x, _: is_empty(x))
 def unchanged(net: Layers, x: Value, _: Any) -> Value:
     return net.copy(x)
 

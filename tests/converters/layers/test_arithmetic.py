@@ -69,6 +69,10 @@ CASES = {
         lambda x, y: (x.log2().floor(), y.log10().floor()),
         (2.0 ** torch.arange(40), 10.0 ** torch.arange(10)),
     ),
+    "floats_at_the_edges": Case(
+        lambda x, v, e: (x // 2, v.argmax(-1), v.argmin(-1, keepdim=True), v.sum() * 2, e.flip(0) * 2 > v[0]),
+        (SPECIAL, rnd(5), rnd(2, 0)),
+    ),
     "activations": Case(lambda x: (F.selu(x), F.celu(x, 0.5), F.softplus(x, 2, 1)), (rnd(9),)),
     "sizes": Case(
         lambda x: (

@@ -28,8 +28,8 @@ def test_the_catalog_imports_every_module_that_has_converters():
     source = Path(catalog.__file__)
     imports = [node for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.ImportFrom)]
     listed = {alias.name for node in imports if node.module == catalog.__package__ for alias in node.names}
-    having = {path.stem for path in source.parent.glob("*.py") if "converter(" in path.read_text()}
-    assert having - {"table"} <= listed
+    having = {path.stem for path in source.parent.glob("*.py") if "table import" in path.read_text()}
+    assert having - {"catalog"} <= listed
 
 
 def test_defaults_come_from_the_schema():
