@@ -89,10 +89,16 @@ class Healer:
     """Finds replacements made only of nodes that ``accepts`` takes.
 
     ``decompositions`` is the lowering table, which turns a rule's ops into those that converters know.
+    Without ``own_converters``, a replacement also avoids the forms that Torch-TensorRT's get wrong.
     """
 
-    def __init__(self, accepts: Callable[[fx.Node], bool], decompositions: Mapping[Any, Any]) -> None:
-        self._accepts = accepts
+    def __init__(
+        self,
+        accepts: Callable[[fx.Node], bool],
+        decompositions: Mapping[Any, Any],
+        own_converters: bool = False,
+    ) -> None:
+        self._accepts, self._own_converters = accepts, own_converters
         self._table = {**decompositions, **TO_ATEN}
         self._found: dict[tuple[Any, ...], Rewrite | None] = {}
 
@@ -177,7 +183,9 @@ class Healer:
         refused = [
             node
             for node in calls
-            if _converts_inexactly(node) or tracing.call_key(node) in replacing or not self._accepts(node)
+            if _converts_inexactly(node, self._own_converters)
+            or tracing.call_key(node) in replacing
+            or not self._accepts(node)
         ]
         output.args = reader.args
         module.graph.erase_node(reader)
@@ -206,13 +214,13 @@ def _rules(op: Op) -> Iterator[tuple[_Source, str, Rule]]:
         yield "torch", f"torch:{op.overloadpacket.__name__}", decomposition
 
 
-def _converts_inexactly(node: fx.Node) -> bool:
+def _converts_inexactly(node: fx.Node, own_converters: bool) -> bool:
     """Forms that a converter takes but computes differently, which no check in PyTorch would notice."""
     aten = torch.ops.aten
     op, result = getattr(node.target, "overloadpacket", None), node.meta["val"]
     if op is aten.as_strided:  # assumes a contiguous input
         return True
-    if op is None or not isinstance(result, torch.Tensor):
+    if own_converters or op is None or not isinstance(result, torch.Tensor):
         return False
     if op in (aten.where, aten.amax, aten.amin):  # these go through int32, or through float32
         return result.dtype == (torch.int64 if op is aten.where else torch.int32)

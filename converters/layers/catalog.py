@@ -23,11 +23,11 @@ from trtsplit.converters.layers import (  # noqa: F401
     slicing,
     windows,
 )
-from trtsplit.converters.layers.table import code_digest, convert, find, is_built_in
+from trtsplit.converters.layers.table import convert, find, is_built_in
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt.converting import call_stock_converter
 
-__all__ = ["call_function", "code_digest", "find", "in_stock_interpreter", "is_built_in", "is_in_stock"]
+__all__ = ["call_function", "find", "in_stock_interpreter", "is_built_in", "is_in_stock"]
 
 
 def call_function(interpreter: Any, target: Any, args: Any, kwargs: Any) -> Any:

@@ -76,7 +76,9 @@ for _operation, _pair, _index in (("MAX", aten.max.dim, aten.argmax), ("MIN", at
     converter(_index.default, when=_on_integers)(functools.partial(_position, _operation))
 
 
-@converter(aten.argmax.default, aten.argmin.default, when=lambda node, x, dim, keep: x.ndim == 1 and dim == -1)
+@converter(
+    aten.argmax.default, aten.argmin.default, when=lambda node, x, dim, keep: x.ndim == 1 and dim == -1
+)
 def position_in_vector(net: Layers, x: Value, dim: int, keep: bool) -> Value:
     """Torch-TensorRT adds a last dimension to a vector, and takes -1 to mean that one."""
     return net.stock(net.tensor(x), 0, keep)

@@ -9,11 +9,8 @@ takes a node unless the registry would give that node to a user's own converter.
 
 from __future__ import annotations
 
-import hashlib
 import operator
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
@@ -83,13 +80,6 @@ def is_built_in(registered: Any) -> bool:
     """Whether an entry of Torch-TensorRT's registry is its own, not a user's."""
     function = registered.converter_implementation
     return (getattr(function, "__module__", None) or "").startswith("torch_tensorrt.")
-
-
-@cache
-def code_digest() -> str:
-    """Changes whenever one of our converters does."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def stock_takes(node: fx.Node) -> bool:

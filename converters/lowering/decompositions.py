@@ -31,10 +31,11 @@ def corrected(table: dict[Any, Decomposition], edition: int = EDITION) -> dict[A
         for op, fn in table.items()
         if op not in _DROPPED and not (mutates(op) and fn.__module__.startswith("torch_tensorrt"))
     }
+    fixed = {**_ADDED, **fixed}
     for op, guard in (_GUARDED if edition == 1 else _GUARDED | _GUARDED_SINCE_2).items():
         if op in fixed:
             fixed[op] = guard(fixed[op])
-    return {**_ADDED, **fixed}
+    return fixed
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -158,6 +159,25 @@ def _index_fill(stock: Decomposition) -> Decomposition:
     return decompose
 
 
+def _counted_forward(inner: Decomposition) -> Decomposition:
+    """The pass that lowers a ``slice_scatter`` with dynamic bounds takes no negative ``dim`` or start."""
+
+    def decompose(
+        x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    ) -> Any:
+        is_dynamic = any(isinstance(n, torch.SymInt) for n in (start, end, step))
+        if is_dynamic and start is not None and statically_known_true(start < 0):
+            first = torch.sym_max(start + x.shape[dim], 0)
+            return x.index_copy(
+                dim, torch.arange(src.shape[dim], device=x.device) * step + first, src.to(x.dtype)
+            )
+        if is_dynamic and dim < 0:
+            return aten.slice_scatter.default(x, src, dim + x.ndim, start, end, step)
+        return inner(x, src, dim, start, end, step)
+
+    return decompose
+
+
 _REPLACED: dict[Any, Decomposition] = {
     aten._log_softmax.default: _log_softmax,
     torch.ops.prims.var.default: _var,
@@ -171,6 +191,7 @@ _GUARDED = {aten.instance_norm.default: _instance_norm, aten.masked_scatter.defa
 _GUARDED_SINCE_2 = {
     aten.index_fill.int_Scalar: _index_fill,
     aten.index_fill.int_Tensor: _index_fill,
+    aten.slice_scatter.default: _counted_forward,
 }
 _DROPPED = {
     # Unrolled into several ops per index, which fixes dynamic sizes. They fail when src is larger than index

@@ -68,6 +68,11 @@ class BuildSettings:
     def gpu(self) -> torch.device | None:
         return torch.device("cuda", self.trt.device.gpu_id) if host.has_gpu() else None
 
+    @property
+    def counts_on_own_converters(self) -> bool:
+        """A Plan of edition 1 was made without them, and its rewrites depend on the verdicts of the time."""
+        return self.own_converters and self.edition > 1
+
     def fingerprint(self) -> str:
         """Equal for settings that build the same engines."""
         values = {field.name: getattr(self.trt, field.name) for field in dataclasses.fields(self.trt)}

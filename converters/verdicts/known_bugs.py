@@ -69,7 +69,8 @@ def _sorts_vector(node: fx.Node) -> str | None:
 
 
 def _misaligns_causal_mask(node: fx.Node) -> str | None:
-    causal = node.args[5] if len(node.args) > 5 else node.kwargs.get("is_causal", False)
+    at = 5 if node.target is aten.scaled_dot_product_attention.default else 6
+    causal = node.args[at] if len(node.args) > at else node.kwargs.get("is_causal", False)
     query, key = map(_value, node.args[:2])
     if causal and query is not None and not statically_known_true(query.size(-2) == key.size(-2)):
         return "its converter aligns the causal mask differently when query and key lengths differ"
@@ -105,6 +106,8 @@ def _skips_slices(node: fx.Node) -> str | None:
 _LEFT_OVER: dict[Any, Check] = {
     aten.sort.default: _sorts_vector,
     aten.topk.default: _sorts_vector,
+    aten._scaled_dot_product_efficient_attention.default: _misaligns_causal_mask,
+    aten._scaled_dot_product_cudnn_attention.default: _misaligns_causal_mask,
     aten.arange.start_step: _miscounts,
     aten.index_put.default: _skips_slices,
     **dict.fromkeys(RESIZES, _misplaces_samples),

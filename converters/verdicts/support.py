@@ -45,8 +45,7 @@ class TensorRTSupport(Support):
         healing: bool = False,
     ) -> None:
         settings = build.trt
-        # A Plan of edition 1 was made without our converters, and its rewrites depend on the verdicts.
-        self._own = build.own_converters and build.edition > 1
+        self._own = build.counts_on_own_converters
         self._settings, self._failed, self._healing = settings, failed or {}, healing
         self._dtypes = _DTYPES | ({torch.float64} if settings.truncate_double else set())
         self._max_rank = internals.trt.Dims.MAX_DIMS

@@ -222,7 +222,7 @@ class Planner:
             from trtsplit.converters.lowering.lower import decomposition_table
 
             table, _ = decomposition_table(self.settings.trt, self.options, self.settings.edition)
-            self._healer = Healer(self._accepts, table)
+            self._healer = Healer(self._accepts, table, self.settings.counts_on_own_converters)
         return self._healer
 
     def _accepts(self, node: fx.Node) -> bool:

@@ -85,6 +85,12 @@ CASES = {
         dynamic=({1: torch.export.Dim("k", min=5, max=40)}, None),
         others=((rnd(3, 9), rnd(3, 2)),),
     ),
+    "dynamic_bounds": Case(
+        lambda x, y: (x.slice_scatter(y, -1, 1, y.shape[1] + 1), x.slice_scatter(y, 1, -y.shape[1])),
+        (rnd(3, 9), rnd(3, 4, seed=1)),
+        dynamic=(None, {1: torch.export.Dim("k", min=2, max=7)}),
+        others=((rnd(3, 9), rnd(3, 7, seed=1)),),
+    ),
     "new_tensors": Case(
         lambda x: (
             torch.arange(x.shape[0], device=x.device) * 2**31,

@@ -14,8 +14,8 @@ from tests.converters.layers.values import Outdated
 from tests.networks import on_networks_and_engines, through_networks
 from tests.support import assert_same, engine_ops, lowered
 from trtsplit.common.torch_schemas import with_defaults
-from trtsplit.converters.engines import cache_key
-from trtsplit.converters.layers import catalog, table
+from trtsplit.converters.engines import fingerprints
+from trtsplit.converters.layers import catalog
 from trtsplit.converters.torch_trt import internals
 
 aten = torch.ops.aten
@@ -87,8 +87,10 @@ def test_stocks_interpreter_uses_our_converters_under_enabled():
         assert "CUMULATIVE" not in layers()
 
 
-def test_our_converters_enter_the_engine_key():
-    assert table.code_digest() in cache_key._builder_identity()
+def test_our_converters_enter_the_engine_key(monkeypatch):
+    before, read = fingerprints.own_code.__wrapped__(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "division.py"))
+    assert fingerprints.own_code.__wrapped__() != before
 
 
 @on_networks_and_engines
