@@ -111,6 +111,31 @@ def loop_in_a_scan_in_a_cond(m, x):
     return torch.cond(x.sum() > 0, lambda x: scan(halve, x[0].clone(), x)[1], lambda x: x.cos(), (x,))
 
 
+def sizes_from_outside(m, x):
+    rows, total = x.shape[0], x.sum(0)
+    return torch.cond(total[0] > 0, lambda y: y * rows, lambda y: y / rows + m.scale, (total,))
+
+
+def bool_and_int32_carries(m, x):
+    def body(done, count, x):
+        return x.abs().max() < 1, count + 1, x / 2
+
+    start = (
+        torch.tensor(False, device=x.device),
+        torch.tensor(0, dtype=torch.int32, device=x.device),
+        x.half(),
+    )
+    return torch.while_loop(lambda done, count, _: ~done & (count < 5), body, start)[1:]
+
+
+def attention_in_a_branch(m, x):
+    def attend(x):
+        heads = x[None, None].repeat(1, 2, 1, 8)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads)[0, 0, :, :4].contiguous()
+
+    return torch.cond(x.sum() > 0, attend, torch.sin, (x,))
+
+
 def loop_with_a_break(m, x):
     def body(state, row):
         state = m.b(m.a(m.b(state + row)).abs().add(1).sqrt().lgamma().tanh().mul(2).sin().cos())
@@ -119,16 +144,6 @@ def loop_with_a_break(m, x):
     return scan(body, x[0].clone(), x)
 
 
-WHOLE = [
-    nested_conds,
-    cond_on_a_size,
-    until_small,
-    integer_carry,
-    rows_by_index,
-    scan_backwards,
-    cond_in_a_map,
-    loop_in_a_scan_in_a_cond,
-]
 ROWS = ({0: Dim("rows", min=2, max=12)},)
 #: Between them, these take every branch above, and no trip, one and many.
 CALLS = [

@@ -7,6 +7,7 @@ once, like any other.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.export import ExportedProgram
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_bodies import retarget
 from trtsplit.converters.lowering import counters, folding, shielding
+from trtsplit.errors import ModelError
 from trtsplit.partitioners.analysis import bodies
 from trtsplit.partitioners.analysis.op_traits import traits_of
 
@@ -47,8 +49,48 @@ def _prepare(gm: fx.GraphModule) -> None:
             for path in paths:
                 registry, name = private.slots(body, path)[-1]
                 del registry[name]
+        _return_writes(gm, node)
         for changed in (gm, *bodies.bodies_of(gm, node).values()):
             changed.recompile()
+
+
+def _return_writes(gm: fx.GraphModule, holder: fx.Node) -> None:
+    """Let the branches of a cond write to copies of their inputs, and ``gm`` write those back."""
+    inner = bodies.bodies_of(gm, holder)
+    written = set()
+    for body in inner.values():
+        targets = {_memory(target) for found in shielding.effectful(body).values() for target in found}
+        inputs = body.graph.find_nodes(op="placeholder")
+        written.update(i for i, node in enumerate(inputs) if _memory(node) in targets)
+    if written and "true" not in inner:
+        raise ModelError(
+            f"The loop {holder.name} writes in place to a tensor that it didn't make, which torch can't "
+            "decompose. Carry that tensor through the loop, and return its new value."
+        )
+    for position in sorted(written):
+        for body in inner.values():
+            inputs = body.graph.find_nodes(op="placeholder")
+            users = list(inputs[position].users)
+            copy = _after(inputs[-1], aten.clone.default, (inputs[position],), inputs[position])
+            for user in users:
+                user.replace_input_with(inputs[position], copy)
+            body.graph.output_node().args = ((*bodies.results_of(body), copy),)
+        target = bodies.shared_inputs(holder, body)[position][0]
+        result = _after(holder, operator.getitem, (holder, len(holder.meta["val"])), target)
+        holder.meta["val"] = (*holder.meta["val"], target.meta["val"])
+        _after(result, aten.copy_.default, (target, result), target)
+
+
+def _memory(node: fx.Node) -> Any:
+    value = node.meta.get("val")
+    return private.storage_id(value) or node if isinstance(value, torch.Tensor) else node
+
+
+def _after(place: fx.Node, op: Any, args: tuple[Any, ...], like: fx.Node) -> fx.Node:
+    with place.graph.inserting_after(place):
+        node = place.graph.call_function(op, args)
+    node.meta.update(place.meta, val=like.meta["val"])
+    return node
 
 
 def lower(

@@ -19,6 +19,7 @@ from torch import fx, nn
 from trtsplit.common import torch_private as private
 from trtsplit.common.cache_ops import is_cache_write
 from trtsplit.partitioners.analysis import op_traits, values
+from trtsplit.partitioners.analysis.bodies import VERDICT
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.analysis.strides import MAY_COPY, Strides
 from trtsplit.partitioners.placement.table import CONSTANT, INPUT, OUTPUT, PLACED, VIEW, Cause, Kind
@@ -139,7 +140,8 @@ def _aliased_inputs(reading: Reading, row: int, writes: dict[int, list[Any]]) ->
         return []
     if row in writes and not (traits.opaque or traits.higher_order):
         return [reading.row[target] for target in writes[row] if isinstance(target, fx.Node)]
-    if not traits.aliases:
+    if not traits.aliases or (VERDICT in reading.nodes[row].meta and row not in writes):
+        # torch refuses a body that returns a view of its input.
         return []
     held = [used for used in inputs if reading.kinds[used] in (values.TENSOR, values.TUPLE)]
     return held[:1] if traits.view or traits.word in ("to", "type_as") else held

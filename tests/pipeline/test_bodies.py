@@ -9,9 +9,20 @@ import torch
 from torch import nn
 
 import trtsplit
-from tests.flow_models import CALLS, EITHER_WAY, ROWS, Branches, Flow, eagerly, loop_with_a_break, rnd
+from tests.flow_models import (
+    CALLS,
+    EITHER_WAY,
+    ROWS,
+    Branches,
+    Flow,
+    attention_in_a_branch,
+    eagerly,
+    loop_with_a_break,
+    rnd,
+)
 from tests.networks import on_networks_and_engines, through_networks
 from tests.support import assert_matches
+from trtsplit.converters.torch_trt import internals
 from trtsplit.pipeline.export import export
 
 CLOSE = {"rtol": 5e-3, "atol": 5e-3}
@@ -78,6 +89,7 @@ def test_they_are_cached(built, cache_dir):
     assert_right_either_way(through_networks(again))
 
 
+@pytest.mark.slow
 def test_a_literal_in_a_branch_is_part_of_the_cache_key(cache_dir):
     for factor in (2.0, 3.0):
 
@@ -127,6 +139,7 @@ def test_forced_ops_and_modules_are_found_inside(settings, forced, warnings_logg
     assert_right_either_way(through_networks(compiled), torch.relu)
 
 
+@pytest.mark.slow
 def test_in_the_users_own_program_a_module_is_known_by_its_weights():
     program = torch.export.export(exported(torch.relu)[0], EITHER_WAY[0])
     plan = trtsplit.compile(program, torch_executed_modules=["a"], dryrun=True, check_values=False).plan
@@ -188,6 +201,7 @@ def test_a_loop_with_a_break_counts_its_trips(through):
     assert_matches(through(compiled), eagerly(model), CALLS[1], **CLOSE)
 
 
+@pytest.mark.slow
 def test_draws_and_state_stay_as_in_eager():
     def noisy(m, x):
         def branch(x):
@@ -201,6 +215,54 @@ def test_draws_and_state_stay_as_in_eager():
     run = through_networks(compiled)
     for x in (CALLS[1][0], -CALLS[1][0], CALLS[1][0]):
         assert_matches(run, eagerly(model), (x,), **CLOSE)
+
+
+@pytest.mark.slow
+def test_a_branch_may_write_to_a_buffer_and_a_loop_is_told_not_to():
+    def counting(m, x):
+        def branch(x):
+            m.scale.add_(1)
+            return m.a(x)
+
+        with torch.no_grad():
+            return torch.cond(x.sum() > 0, branch, torch.sin, (x,)) * m.scale
+
+    def looping(m, x):
+        def body(x):
+            m.scale.add_(1)
+            return (x / 2,)
+
+        with torch.no_grad():
+            return torch.while_loop(lambda x: x.sum() > 1, body, (x,))
+
+    compiled, model = trtsplit.compile(Flow(counting), CALLS[1], dryrun=True), Flow(counting)
+    assert compiled.plan.node("cond").reason is None
+    run = through_networks(compiled)
+    for x in (CALLS[1][0], -CALLS[1][0], CALLS[1][0]):
+        assert_matches(run, eagerly(model), (x,), **CLOSE)
+    with pytest.raises(trtsplit.ModelError, match="Carry that tensor through the loop"):
+        trtsplit.compile(Flow(looping), CALLS[1], dryrun=True)
+
+
+@pytest.mark.slow
+def test_branches_of_different_shapes_are_engines_of_their_own():
+    def ragged(m, x):
+        return torch.cond(x.sum() > 0, lambda x: m.a(x)[:1].clone(), lambda x: m.b(x), (x,)).sin()
+
+    compiled = trtsplit.compile(Flow(ragged), CALLS[0], dynamic_shapes=ROWS, min_block_size=1, dryrun=True)
+    assert "shape of its result" in compiled.plan.node("cond").reason.text and compiled.plan.op_coverage == 1
+    for args in CALLS[1:3]:
+        assert_matches(through_networks(compiled), eagerly(Flow(ragged)), args, **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not internals.IS_RTX, reason="it is TensorRT-RTX that refuses this")
+def test_when_the_builder_refuses_a_cond_its_branches_are_built():
+    model = Flow(attention_in_a_branch)
+    compiled = trtsplit.compile(model, CALLS[1], heal=False, min_block_size=1)
+    assert [(r.stage, r.subject) for r in compiled.plan.recovered] == [("builder", "higher_order.cond")]
+    assert "cond.true._run_on_acc_0" in compiled.engines
+    assert_matches(through_networks(compiled), eagerly(model), CALLS[1], **CLOSE)
 
 
 @pytest.mark.parametrize("fast", [True, False])

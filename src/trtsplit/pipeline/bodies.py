@@ -10,13 +10,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.converters.lowering.shielding import effectful
+from trtsplit.converters.torch_trt.internals import IS_RTX
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.errors import PlanError
 from trtsplit.partitioners.analysis import bodies
@@ -32,6 +33,9 @@ from trtsplit.partitioners.plan_records import Recovered
 from trtsplit.partitioners.split import Split, apply_plan
 from trtsplit.partitioners.stitching.describe import graph_digest
 from trtsplit.pipeline.planner import Planner
+
+if TYPE_CHECKING:
+    from trtsplit.converters.healing.healer import Rewrite
 
 _WORDS = {"true": "true branch", "false": "false branch", "condition": "condition", "body": "body"}
 
@@ -135,9 +139,19 @@ class NestedPlanner(Planner):
             for inner in planners.values():
                 inner._read_bodies()
                 reading, inner.healed = inner._read(inner.gm), []
-                rewrites = inner._rewrites(reading) if self.heal else {}
+                rewrites = inner._rewrites(reading) | inner._plain_attention(reading) if self.heal else {}
                 inner._inline(inner._healed_reading(reading, rewrites) if rewrites else reading)
             self._judge(name)
+
+    def _plain_attention(self, reading: Reading) -> dict[fx.Node, Rewrite]:
+        """TensorRT-RTX can't build its attention layer inside a branch or a loop, so it is spelled out."""
+        calls = [
+            node
+            for row, (node, traits) in enumerate(zip(reading.nodes, reading.traits))
+            if traits and "scaled_dot_product" in traits.word and row not in reading.table.causes
+        ]
+        wanted = [node for node in calls if IS_RTX and node.name not in self._unhealable]
+        return {node: rewrite for node in wanted if (rewrite := self._find_healer().rewrite(node))}
 
     def _inline(self, reading: Reading) -> None:
         placement = Placement([], {}, "fast" if self._asked.use_fast_partitioner else "global", None)

@@ -1,14 +1,25 @@
 """cond, while_loop, scan and map, whole inside an engine."""
 
 import pytest
+import torch
 
 import trtsplit
 from tests import flow_models
 from tests.flow_models import CALLS, EITHER_WAY, ROWS, Branches, Flow
-from tests.networks import on_networks_and_engines
+from tests.networks import on_networks_and_engines, through_networks
 from tests.support import assert_matches
 
 CLOSE = {"rtol": 5e-3, "atol": 5e-3}
+QUICK = ["nested_conds", "until_small", "integer_carry", "scan_backwards"]
+SLOW = [
+    "cond_on_a_size",
+    "rows_by_index",
+    "cond_in_a_map",
+    "loop_in_a_scan_in_a_cond",
+    "sizes_from_outside",
+    "bool_and_int32_carries",
+    "attention_in_a_branch",
+]
 
 
 @on_networks_and_engines
@@ -25,11 +36,23 @@ def test_a_cond_that_holds_the_work_is_one_engine(through):
 
 
 @on_networks_and_engines
-@pytest.mark.parametrize("function", flow_models.WHOLE)
-def test_whole(function, through):
-    model = Flow(function)
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_whole(name, through):
+    model = Flow(getattr(flow_models, name))
     compiled = trtsplit.compile(model, CALLS[0], dynamic_shapes=ROWS, require_full_compilation=True)
     assert list(compiled.engines) == ["_run_on_acc_0"]
     run = through(compiled)
     for args in CALLS:
         assert_matches(run, flow_models.eagerly(model), args, **CLOSE)
+
+
+@pytest.mark.slow
+def test_new_weights_in_a_branch_make_a_new_engine():
+    model = Branches().eval()
+    compiled = trtsplit.compile(model, EITHER_WAY[0])
+    before = compiled.engines["_run_on_acc_0"]
+    with torch.no_grad():
+        model.a[2].weight.mul_(3)
+    compiled.rebuild()
+    assert compiled.stats["built"] == 1 and compiled.engines["_run_on_acc_0"] != before
+    assert_matches(through_networks(compiled), flow_models.eagerly(model), EITHER_WAY[0], **CLOSE)

@@ -123,6 +123,7 @@ def test_a_packed_sequence_is_refused():
         trtsplit.compile(layer(Packed), (rnd(2, 6, 3),))
 
 
+@pytest.mark.slow
 @on_networks_and_engines
 def test_inside_a_branch(through):
     class Maybe(Tagger):
