@@ -18,7 +18,6 @@ from torch.export import ExportedProgram
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_bodies import retarget
 from trtsplit.converters.lowering import counters, folding, shielding
-from trtsplit.errors import ModelError
 from trtsplit.partitioners.analysis import bodies
 from trtsplit.partitioners.analysis.op_traits import traits_of
 
@@ -49,7 +48,8 @@ def _prepare(gm: fx.GraphModule) -> None:
             for path in paths:
                 registry, name = private.slots(body, path)[-1]
                 del registry[name]
-        _return_writes(gm, node)
+        if "true" in bodies.readers_of(node):
+            _return_writes(gm, node)
         for changed in (gm, *bodies.bodies_of(gm, node).values()):
             changed.recompile()
 
@@ -62,11 +62,6 @@ def _return_writes(gm: fx.GraphModule, holder: fx.Node) -> None:
         targets = {_memory(target) for found in shielding.effectful(body).values() for target in found}
         inputs = body.graph.find_nodes(op="placeholder")
         written.update(i for i, node in enumerate(inputs) if _memory(node) in targets)
-    if written and "true" not in inner:
-        raise ModelError(
-            f"The loop {holder.name} writes in place to a tensor that it didn't make, which torch can't "
-            "decompose. Carry that tensor through the loop, and return its new value."
-        )
     for position in sorted(written):
         for body in inner.values():
             inputs = body.graph.find_nodes(op="placeholder")

@@ -20,12 +20,16 @@ from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt import lowering as stock
 from trtsplit.errors import BuildError, ModelError, summary
 from trtsplit.partitioners.analysis import selectors
+from trtsplit.partitioners.analysis.bodies import holders
 from trtsplit.partitioners.analysis.op_traits import TraitsCache, traits_of
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.plan import EDITION
 from trtsplit.partitioners.plan_records import Recovered
 
 log = logging.getLogger("trtsplit")
+
+#: What the lowering of bodies is called among the passes.
+_BODIES = "lower_bodies"
 
 
 @dataclass
@@ -94,8 +98,8 @@ def lower(
     steps, fold = passes.chosen(source, skip), passes.Folding()
     doubt = first_edition or passes.reading_weights(steps, settings)
     if not first_edition:
-        inner = [step for step in steps if step not in (stock.FOLD_PASS, internals.COMPLEX_PASS)]
-        bodies.lower(source, lambda body: _run_passes(body, inner, settings, options, skipped))
+        if _BODIES not in skip:
+            source = _lower_bodies(source, steps, settings, options, skipped)
         steps = [fold if step is stock.FOLD_PASS else step for step in steps]
     gm = _run_passes(source, steps, settings, options, skipped)
     recurrent.reveal(gm)
@@ -155,9 +159,31 @@ def _decompose(
     except Exception as error:
         shared = "expected compiled_fn" in str(error)
         hint = " It writes to a buffer or input that shares memory with another; clone one of them." * shared
+        if "copy_.default' is not functional" in str(error):
+            hint = (
+                " If a loop writes to a buffer, carry that tensor through the loop and return its new value."
+            )
         raise ModelError(
             f"The exported model can't be decomposed into ATen ops: {summary(error)}.{hint}"
         ) from error
+
+
+def _lower_bodies(
+    source: fx.GraphModule, steps: list[Any], settings: Any, options: Options, skipped: list[Recovered]
+) -> fx.GraphModule:
+    """``source`` with its bodies lowered. If that fails they are placed as they are, like after any pass."""
+    if not holders(source):
+        return source
+    gm = private.copy_module(source)
+    inner = [step for step in steps if step not in (stock.FOLD_PASS, internals.COMPLEX_PASS)]
+    try:
+        bodies.lower(gm, lambda body: _run_passes(body, inner, settings, options, skipped))
+    except BuildError:
+        raise
+    except Exception as error:
+        skipped.append(_failed(_BODIES, error))
+        return source
+    return gm
 
 
 def _run_passes(

@@ -240,7 +240,7 @@ def test_a_branch_may_write_to_a_buffer_and_a_loop_is_told_not_to():
     run = through_networks(compiled)
     for x in (CALLS[1][0], -CALLS[1][0], CALLS[1][0]):
         assert_matches(run, eagerly(model), (x,), **CLOSE)
-    with pytest.raises(trtsplit.ModelError, match="Carry that tensor through the loop"):
+    with pytest.raises(trtsplit.ModelError, match="carry that tensor through the loop"):
         trtsplit.compile(Flow(looping), CALLS[1], dryrun=True)
 
 
