@@ -87,16 +87,38 @@ def caught(plan):
     return {entry.subject for entry in plan.recovered if entry.stage == "values"}
 
 
+@torch.no_grad()
+def enliven(model, args):
+    """Give eager's outputs, once every layer shows in them.
+
+    Untrained, many scale a branch by zero or let the signal die out.
+    """
+
+    def rescale(norm, inputs):
+        norm.running_var.fill_(inputs[0].square().mean())
+
+    for weight in model.parameters():
+        if not weight.any():
+            weight.normal_(std=0.1)
+    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
+    hooks = [norm.register_forward_pre_hook(rescale) for norm in norms]
+    expected = model(*args)
+    for hook in hooks:
+        hook.remove()
+    return expected
+
+
 def measure(builder):
     torch.manual_seed(0)
     model, args = builder()
+    expected = enliven(model, args).double()
     compile_ = functools.partial(
         trtsplit.compile, torch.export.export(model, args), args, dryrun=True, min_block_size=1
     )
     compiled = compile_()
     plan = compiled.plan
     with torch.no_grad():
-        actual, expected = through_networks(compiled)(*args).double(), model(*args).double()
+        actual = through_networks(compiled)(*args).double()
     # A setting that changed nothing needs no second compile.
     return Result(
         plan,
