@@ -196,7 +196,8 @@ class _GraphCheck:
             short = next(shrinking.smaller(piece), None)
             return self._trial(short, usual) if short else Verdict(unchecked="it can't be cut to a few steps")
         sizes, small = Sizes(piece, self.checker.settings.spans), piece
-        for candidate in shrinking.smaller(piece) if piece.largest(sizes.example) > usual else ():
+        candidates = shrinking.smaller(piece, traceable=bool(self._rewritten(piece)))
+        for candidate in candidates if piece.largest(sizes.example) > usual else ():
             if self._converts_alike(candidate):
                 small = candidate
                 if small.largest(sizes.example) <= usual:

@@ -7,6 +7,7 @@ a convolution's kernel, stride and grouping, and the ratios of pooling and resiz
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from trtsplit.common import process
 from trtsplit.common import torch_private as private
 from trtsplit.converters.checking.pieces import Piece, argument_names, arguments, is_aten, tensor_of, word_of
 from trtsplit.converters.healing import sandbox
@@ -38,8 +40,8 @@ class _Change(NamedTuple):
     results: Sequence[list[Any]] = ()  # the shapes of the call's results, where tracing it would be slow
 
 
-def smaller(piece: Piece) -> Iterator[Piece]:
-    """Ever smaller versions of ``piece`` that the op accepts."""
+def smaller(piece: Piece, traceable: bool = False) -> Iterator[Piece]:
+    """Ever smaller versions of ``piece`` that the op accepts. If ``traceable``, their metadata is fake tensors."""
     call, word = piece.call, word_of(piece.call) if is_aten(piece.call) else ""
     is_fed = all(node.op != "call_function" or tensor_of(node) is None for node in call.all_input_nodes)
     changes: Iterable[_Change]
@@ -57,11 +59,17 @@ def smaller(piece: Piece) -> Iterator[Piece]:
         changes = () if "as_strided" in word else _any_op(piece)
     # A small call runs much faster than its fake does.
     is_static = not any(private.is_symbolic(node.meta["val"]) for node in piece.tensors())
-    can_run = bool(word) and call.target not in RECURRENT_OPS and is_static and piece.largest({}) <= _MAX_RUN
+    can_run = (
+        not traceable
+        and bool(word)
+        and call.target not in RECURRENT_OPS
+        and is_static
+        and piece.largest({}) <= _MAX_RUN
+    )
     for change in changes:
         changed = None
         for is_real in (True, False) if can_run else (False,):
-            with contextlib.suppress(Exception):  # the op doesn't take these sizes
+            with contextlib.suppress(Exception), process.quiet(logging.ERROR):  # it may refuse these sizes
                 changed = changed or _changed(piece, change, is_real)
         if changed is not None:
             yield changed

@@ -273,3 +273,9 @@ def test_a_recurrent_layer_of_dynamic_length_is_tried_on_short_inputs():
     model, steps = nn.LSTM(16, 32, batch_first=True, proj_size=8).eval(), torch.export.Dim("steps", max=999)
     plan = plan_of(model, (rnd(3, 200, 16),), dynamic_shapes=({1: steps},))
     assert not plan.fallbacks and not plan.unchecked
+
+
+def test_a_large_healed_call_is_rewritten_again_for_smaller_tensors(trials):
+    plan = plan_of(Fn(lambda x: F.max_pool2d(x, 3, 2, ceil_mode=True)), (rnd(1, 64, 112, 112),), heal=True)
+    assert plan.healed and not plan.unchecked
+    assert [piece.inputs[0].meta["val"].shape for piece in trials] == [(1, 2, 112, 112)]
