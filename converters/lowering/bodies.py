@@ -57,7 +57,7 @@ def _prepare(gm: fx.GraphModule) -> None:
 def _return_writes(gm: fx.GraphModule, holder: fx.Node) -> None:
     """Let the branches of a cond write to copies of their inputs, and ``gm`` write those back."""
     inner = bodies.bodies_of(gm, holder)
-    written = set()
+    written: set[int] = set()
     for body in inner.values():
         targets = {_memory(target) for found in shielding.effectful(body).values() for target in found}
         inputs = body.graph.find_nodes(op="placeholder")

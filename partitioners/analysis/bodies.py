@@ -114,8 +114,8 @@ def drop_unread_inputs(gm: fx.GraphModule, node: fx.Node) -> None:
         else:
             for _, placeholder in pairs:
                 placeholder.graph.erase_node(placeholder)
-    before = node.all_input_nodes
-    node.update_arg(len(node.args) - 1, type(node.args[-1])(kept))  # type: ignore[call-arg,misc]
+    before, container = node.all_input_nodes, list if isinstance(node.args[-1], list) else tuple
+    node.update_arg(len(node.args) - 1, container(kept))
     for used in before:
         if used.op == "get_attr" and not used.users:
             gm.graph.erase_node(used)

@@ -267,11 +267,10 @@ def test_when_the_builder_refuses_a_cond_its_branches_are_built():
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_under_torch_tensorrt_a_cond_stays_in_pytorch(fast):
-    from tests.support import lowered
-
-    model = exported(torch.relu)[0]
+    program = torch.export.export(exported(torch.relu)[0], EITHER_WAY[0])
     with trtsplit.enabled():
-        partition = trtsplit.fast_partition if fast else trtsplit.global_partition
-        split, support = partition(lowered(model, EITHER_WAY[0]), min_block_size=1)
-    assert "torch.ops.higher_order.cond" in support.unsupported_operators
+        split = internals.torch_tensorrt.dynamo.compile(
+            program, arg_inputs=list(EITHER_WAY[0]), min_block_size=1, use_fast_partitioner=fast, dryrun=True
+        )
+    assert "sum" in split._run_on_acc_0.code and "higher_order" not in split._run_on_acc_0.code
     assert_right_either_way(split, torch.relu)

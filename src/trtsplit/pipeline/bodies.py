@@ -252,7 +252,7 @@ def _separate(
             else:
                 copies[node] = writer.copy(node, copies.__getitem__, _fresh(node.name, names))
             if node.op == "get_attr":
-                attributes[node.target] = private.fetch(body, node.target)
+                attributes[node.target] = private.fetch(body, str(node.target))
             elif not isinstance(outer, fx.Node):
                 copies[node] = outer  # a number
             elif is_weight and node.users and not writes and outer.target not in written:
