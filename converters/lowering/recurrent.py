@@ -23,7 +23,6 @@ from trtsplit.common import process
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_bodies import recurrent_modules_calling, retarget
 from trtsplit.errors import ModelError
-from trtsplit.partitioners.analysis.bodies import graphs_in
 from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 _LIBRARY = torch.library.Library("trtsplit", "FRAGMENT")
@@ -58,17 +57,20 @@ _ORIGINALS = {ours: op for op, ours in _STAND_INS.items()}
 
 
 def _swap(table: dict[Any, Any], gm: fx.GraphModule) -> None:
-    for graph in graphs_in(gm):
-        found = [node for op in table for node in graph.graph.find_nodes(op="call_function", target=op)]
-        for node in found:
-            retarget(node, table[node.target])
-            if "original_aten" in node.meta:
-                node.meta["original_aten"] = node.target
-        if found:
-            graph.recompile()
+    found = [node for op in table for node in gm.graph.find_nodes(op="call_function", target=op)]
+    for node in found:
+        retarget(node, table[node.target])
+        if "original_aten" in node.meta:
+            node.meta["original_aten"] = node.target
+    if found:
+        gm.recompile()
+    for node in gm.graph.find_nodes(op="get_attr"):
+        inner = private.fetch(gm, str(node.target))
+        if isinstance(inner, fx.GraphModule) and not any("autocast" in str(u.target) for u in node.users):
+            _swap(table, inner)
 
 
-#: Put our ops in place of torch's in a graph and its bodies, and take them out again.
+#: Put our ops in place of torch's in a graph and those that it runs, and take them out again.
 hide, reveal = partial(_swap, _STAND_INS), partial(_swap, _ORIGINALS)
 
 
@@ -79,7 +81,8 @@ def _routed(name: str, thread: int) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         traced = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
         # The form for packed sequences has a list for its fourth argument. Autocast picks dtypes op by op.
-        whole = traced and isinstance(args[3], bool) and not torch.is_autocast_enabled(args[0].device.type)
+        casts = not args[0].is_meta and torch.is_autocast_enabled(args[0].device.type)
+        whole = traced and isinstance(args[3], bool) and not casts
         return (ours if whole else theirs)(*args)
 
     return call

@@ -88,7 +88,10 @@ class Tagger(nn.Module):
 
 @on_networks_and_engines
 def test_a_program_that_the_user_exported(through):
-    model, args = layer(Tagger), (rnd(2, 6, 3),)
+    class Frozen(Tagger):
+        forward = torch.no_grad()(Tagger.forward)  # which export turns into a graph of its own
+
+    model, args = layer(Frozen), (rnd(2, 6, 3),)
     compiled = trtsplit.compile(torch.export.export(model, args), dryrun=True)
     assert [node.op for node in compiled.plan.nodes].count("aten.lstm.input") == 1
     assert_matches(through(compiled), model, args, **CLOSE)
