@@ -105,7 +105,7 @@ def test_they_are_verified(built):
     assert result and set(ENGINES[:2]) < {check.name for check in result.checks}
 
 
-@pytest.mark.parametrize("inside", [torch.lgamma, torch.relu])
+@pytest.mark.parametrize("inside", [torch.lgamma, pytest.param(torch.relu, marks=pytest.mark.slow)])
 def test_a_stored_plan_applies(inside):
     plan = trtsplit.Plan.from_json(compiled_branches(inside).plan.to_json())
     assert_right_either_way(through_networks(compiled_branches(inside, plan=plan)), inside)
@@ -146,11 +146,13 @@ def test_in_the_users_own_program_a_module_is_known_by_its_weights():
     assert [node.module for node in in_pytorch(plan)] == [f"a.{i}" for i in range(5)]
 
 
+@pytest.mark.slow
 def test_a_forced_cond_has_engines_in_its_branches():
     plan = compiled_branches(torch.relu, torch_executed_ops=[torch.ops.higher_order.cond]).plan
     assert list(plan.all_engines) == ["cond.true._run_on_acc_0", "cond.false._run_on_acc_0"]
 
 
+@pytest.mark.slow
 def test_limits_hold_for_all_graphs_together():
     plan = compiled_branches(min_block_size=1, max_engines=2).plan
     assert len(plan.all_engines) == 2 and not plan.engines and plan.settings.max_engines == 2
@@ -182,6 +184,7 @@ def test_a_fault_in_a_body_is_blamed_on_its_own_node(convert, stage, register_co
     assert_right_either_way(through_networks(compiled), torch.relu)
 
 
+@pytest.mark.slow
 def test_a_healed_body_goes_into_an_engine_whole(register_converter):
     register_converter(torch.ops.aten.relu.default, failing_relu)
     compiled = compiled_branches(torch.relu)
@@ -193,6 +196,7 @@ def test_a_healed_body_goes_into_an_engine_whole(register_converter):
 
 
 @on_networks_and_engines
+@pytest.mark.slow
 def test_a_loop_with_a_break_counts_its_trips(through):
     model = Flow(loop_with_a_break)
     compiled = trtsplit.compile(model, CALLS[0], dynamic_shapes=ROWS, dryrun=True, check_values=False)
@@ -266,6 +270,7 @@ def test_when_the_builder_refuses_a_cond_its_branches_are_built():
 
 
 @pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.slow
 def test_under_torch_tensorrt_a_cond_stays_in_pytorch(fast):
     program = torch.export.export(exported(torch.relu)[0], EITHER_WAY[0])
     with trtsplit.enabled():

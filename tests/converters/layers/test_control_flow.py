@@ -10,8 +10,9 @@ from tests.networks import on_networks_and_engines, through_networks
 from tests.support import assert_matches
 
 CLOSE = {"rtol": 5e-3, "atol": 5e-3}
-QUICK = ["nested_conds", "until_small", "integer_carry", "scan_backwards"]
+QUICK = ["nested_conds", "until_small", "scan_backwards"]
 SLOW = [
+    "integer_carry",
     "cond_on_a_size",
     "rows_by_index",
     "cond_in_a_map",

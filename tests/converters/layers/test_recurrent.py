@@ -61,6 +61,7 @@ test_network, test_engine = case_tests(
 )
 
 
+@pytest.mark.slow
 def test_neither_the_graph_nor_the_engine_grows_with_the_length():
     model = layer(nn.LSTM, 32, 64, 2, batch_first=True, bidirectional=True)
     short, long = (trtsplit.compile(model, (rnd(2, length, 32),)) for length in (10, 1000))
