@@ -44,7 +44,7 @@ def traced_with_sources(model: nn.Module) -> Iterator[None]:
             for body in gm.modules():
                 if body is not gm and isinstance(body, fx.GraphModule):
                     _name_modules(body, paths)
-                    body.forward = partial(_interpret, body)  # type: ignore[method-assign]
+                    body.forward = partial(_interpret, body)
             return original(modes)(gm, *args, **kwargs)
 
         return backend

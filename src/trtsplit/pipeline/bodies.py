@@ -256,7 +256,7 @@ def _separate(
             elif not isinstance(outer, fx.Node):
                 copies[node] = outer  # a number
             elif is_weight and node.users and not writes and outer.target not in written:
-                attributes[outer.target] = private.fetch(gm, outer.target)
+                attributes[outer.target] = private.fetch(gm, str(outer.target))
                 copies[node] = writer.copy(outer, copies.__getitem__, _fresh(outer.name, names))
         bodies.set_body(gm, holder, role, private.new_module(writer.graph, attributes))
     bodies.drop_unread_inputs(gm, holder)
