@@ -293,7 +293,7 @@ class _Splicer:
         """It decomposes to a copy, but in eager it gives its very input, which a later write must reach."""
         base, result = call.args[0], self._lower(call, [], "")
         if result.memory is base.memory:
-            return result  # type: ignore[no-any-return]
+            return result
         view = (base, call._replace(op=aten.alias.default, args=(base,), kwargs={}), None)
         return _Tensor(result.node, result.layout, base.memory, view, base.memory.writes)
 
