@@ -38,6 +38,7 @@ _EXACT = frozenset(
 _POSITIONS = {"argmax": 0, "argmin": 0, "argsort": 0} | dict.fromkeys(
     ["max", "min", "topk", "sort", "kthvalue", "median", "mode", "cummax", "cummin"], 1
 )
+_RESAMPLING = ("upsample", "grid_sampler")
 _NUDGES = 6
 
 
@@ -67,6 +68,8 @@ def difference(
             wrong &= _outside(got, *_nudged(piece, inputs, result, wanted, coarsest), coarsest)
         if wrong.any() and word_of(piece.call) in ("remainder", "fmod") and wanted.is_floating_point():
             wrong &= ~_rounded_remainder(piece.call, eager, got, wanted, coarsest)
+        if wrong.any() and word_of(piece.call).startswith(_RESAMPLING) and wanted.is_floating_point():
+            wrong &= ~((got.float() - wanted.float()).abs() <= _resampling_error(piece.call, eager))
         if wrong.any():
             return _describe(piece, eager, *shown, wrong)
     if not says_something:
@@ -124,6 +127,12 @@ def _nudged(
         if values.shape == wanted.shape:
             low, high = torch.minimum(low, _plain(values)), torch.maximum(high, _plain(values))
     return low.to(wanted.dtype), high.to(wanted.dtype)
+
+
+def _resampling_error(call: fx.Node, eager: Mapping[fx.Node, Any]) -> float:
+    """What the rounding of a sample's coordinate in float32 can do, which grows with the image."""
+    image = eager[call.all_input_nodes[0]]
+    return 2 * torch.finfo(torch.float32).eps * max(image.shape[2:]) * float(image.abs().max())
 
 
 def _rounded_remainder(

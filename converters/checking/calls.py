@@ -14,6 +14,7 @@ from trtsplit.converters.checking.pieces import is_aten, selects, tensor_of, tra
 from trtsplit.converters.engines.cache_key import Keys
 from trtsplit.converters.healing import sandbox
 from trtsplit.converters.layers import catalog
+from trtsplit.converters.layers.table import TABLE
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 
@@ -72,7 +73,7 @@ class Calls:
         """Which converter takes ``node``, if it is one of ours or a user's."""
         trt = self._settings.trt
         if self._settings.own_converters and (found := catalog.find(node, trt)):
-            return f"{found.convert.__module__}.{found.convert.__qualname__}"
+            return f"ours {TABLE[node.target].index(found)}"
         for number, converter in enumerate(self._registered(node.target)):
             if converter.capability_validator(node, trt):
                 return "" if catalog.is_built_in(converter) else f"user {number}"

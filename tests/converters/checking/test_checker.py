@@ -279,3 +279,15 @@ def test_a_large_healed_call_is_rewritten_again_for_smaller_tensors(trials):
     plan = plan_of(Fn(lambda x: F.max_pool2d(x, 3, 2, ceil_mode=True)), (rnd(1, 64, 112, 112),), heal=True)
     assert plan.healed and not plan.unchecked
     assert [piece.inputs[0].meta["val"].shape for piece in trials] == [(1, 2, 112, 112)]
+
+
+def test_our_own_converters_are_checked():
+    plan = plan_of(
+        Fn(lambda x: ((x != 0).sum(1) / 3, (x + 1).cumsum(0), x[x[0]])), (torch.ones(4, 4).long(),)
+    )
+    assert not plan.fallbacks and not plan.unchecked
+
+
+def test_the_rounding_of_a_resize_costs_no_engine():
+    plan = plan_of(Fn(lambda x: F.interpolate(x, size=(224, 224), mode="bicubic")), (rnd(1, 3, 240, 240),))
+    assert not plan.recovered and not plan.unchecked
