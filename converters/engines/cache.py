@@ -18,7 +18,7 @@ from typing import Any
 
 import xxhash
 
-from trtsplit.common.files import TEMPORARY_SUFFIX, Buffer, mapped, read_through, write_atomically
+from trtsplit.common.files import TEMPORARY_SUFFIX, Buffer, mapped, pieces, read_through, write_atomically
 from trtsplit.converters.engines.engine import Engine, engine_from, facts_of
 
 log = logging.getLogger("trtsplit")
@@ -36,6 +36,7 @@ class EngineCache:
         self.folder, self.max_bytes = Path(folder).expanduser(), max_bytes
         self._warned = False
         self._added: list[Path] = []  # since the last trim
+        self._expendable: set[Path] = set()
 
     def _path(self, key: str, kind: str) -> Path:
         return self.folder / f"{key}.trtsplit-{kind}"
@@ -69,7 +70,7 @@ class EngineCache:
             return False
         path, line = self._path(key, kind), json.dumps(header).encode() + b"\n"
         try:
-            write_atomically(path, _checksum(path, line, [data]), line, data)
+            write_atomically(path, _checksum(path, line, pieces(data)), line, data)
         except OSError as error:
             if not self._warned:
                 log.warning(
@@ -88,9 +89,8 @@ class EngineCache:
         """
         added, self._added = set(self._added), []
         needed = sum(len(engine.data) for engine in engines)
-        if needed <= self.max_bytes:
-            added.clear()
-        elif self.max_bytes:
+        if needed > self.max_bytes > 0:
+            self._expendable.update(path for path in added if path.suffix == ".trtsplit-engine")
             log.warning(
                 "This model's engines take %s bytes, over engine_cache_size=%s, so the cache keeps only those that "
                 "it has room for and the rest will be built again. Raise engine_cache_size.",
@@ -103,8 +103,9 @@ class EngineCache:
                 with contextlib.suppress(OSError):  # another process may be trimming too
                     status = path.stat()
                     if _ENTRY.fullmatch(path.name):
-                        expendable = path in added and path.suffix == ".trtsplit-engine"
-                        entries.append((not expendable, status.st_mtime_ns, status.st_size, path))
+                        entries.append(
+                            (path not in self._expendable, status.st_mtime_ns, status.st_size, path)
+                        )
                     elif (
                         path.name.endswith(TEMPORARY_SUFFIX)
                         and status.st_mtime < time.time() - _ABANDONED_AFTER

@@ -20,6 +20,7 @@ from trtsplit.common.cache_ops import cache_writes
 from trtsplit.converters.engines import caches, padding, profiles
 from trtsplit.converters.engines.boundary import current
 from trtsplit.converters.engines.engine import Engine, Fault
+from trtsplit.converters.engines.streaming import serialized
 from trtsplit.converters.evaluator.weights import noting_weights
 from trtsplit.converters.layers import catalog
 from trtsplit.converters.torch_trt import internals, runtime
@@ -290,6 +291,7 @@ class Network(internals.TRTInterpreter):
     def build(self) -> Engine:
         """Safe on any thread; TensorRT releases the GIL while it works."""
         record = self.seal()
+        weights = sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
         with current(self.settings.gpu), _tensorrt_errors() as errors:
             try:
                 with _timing_cache_lock:
@@ -306,11 +308,11 @@ class Network(internals.TRTInterpreter):
             except Exception as error:
                 raise BuildError(f"TensorRT refuses the build settings: {summary(error)}") from error
             try:
-                data = self.builder.build_serialized_network(self.ctx.net, config)
+                data = serialized(self.builder, self.ctx.net, config, weights)
             except Exception as error:
                 raise BuilderRefused(summary(error)) from error
         if data is None:
             raise BuilderRefused(errors[0][:600] if errors else "TensorRT gave no reason")
         with _timing_cache_lock:
             internals.save_timing_cache(self, config)
-        return record._replace(data=memoryview(data))
+        return record._replace(data=data)

@@ -35,7 +35,7 @@ def write_atomically(path: Path, *chunks: Buffer) -> None:
     temporary = temporary_beside(path)
     try:
         with open(temporary, "wb") as file:
-            file.writelines(chunks)
+            file.writelines(piece for chunk in chunks for piece in pieces(chunk))
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -60,6 +60,8 @@ def mapped(file: IO[bytes], start: int = 0) -> memoryview:
 
 def spooled(data: Buffer) -> Buffer:
     """``data``, moved to a nameless temporary file if it is large and there is room."""
+    if isinstance(memoryview(data).obj, mmap.mmap):
+        return data
     if len(data) >= _LEAST_MAPPED:
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
             file.write(data)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import trtsplit
 from tests.cases import Fn, Fn2, rnd
 from tests.models import Stack
-from trtsplit.converters.engines import builder
+from trtsplit.converters.engines import builder, streaming
 from trtsplit.converters.engines.cache import EngineCache
 from trtsplit.converters.engines.engine import Engine
 from trtsplit.converters.engines.network import Network
@@ -147,3 +148,18 @@ def test_an_interrupt_says_at_once_that_it_waits(monkeypatch, warnings_logged):
     with pytest.raises(KeyboardInterrupt):
         trtsplit.compile(Fn(torch.sin), X, min_block_size=1)
     assert "Waiting for 1 running build" in heard[0]
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_large_engine_is_streamed_to_disk_if_there_is_room(room, tmp_path, monkeypatch):
+    model, x = torch.nn.Linear(1024, 1024), (rnd(2, 1024),)
+    whole = trtsplit.compile(model, x, min_block_size=1).engines["_run_on_acc_0"]
+    written, write = [], streaming._Writer.write
+    monkeypatch.setattr(streaming, "LARGE", 1)
+    monkeypatch.setattr(streaming._Writer, "write", lambda self, data: written.append(1) or write(self, data))
+    if not room:
+        full = types.SimpleNamespace(TemporaryFile=lambda: open("/dev/full", "wb", buffering=0))  # noqa: SIM115
+        monkeypatch.setattr(streaming, "tempfile", full)
+    streamed = trtsplit.compile(model, x, min_block_size=1, cache_dir=tmp_path).engines["_run_on_acc_0"]
+    assert written and streamed[:16] == whole[:16] and len(streamed) == pytest.approx(len(whole), rel=0.01)
+    assert model.weight[0].detach().numpy().tobytes()[:4] in streamed and built(tmp_path, model, x) == 0
