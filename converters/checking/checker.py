@@ -159,13 +159,14 @@ class _GraphCheck:
         for member in [*members]:
             members += self.rewrites[member.name].module.graph.nodes if member.name in self.rewrites else ()
         functions = tuple(f for m in members if m.op == "call_function" for f in self.calls.functions(m))
-        text += repr(Sizes(piece, self.checker.settings.spans))
+        sizes = Sizes(piece, self.checker.settings.spans)
+        text += repr(sizes)
         verdict = self.checker.memory.get(text, functions)
         if verdict is None:
             usual = (
                 USER_ELEMENTS if functions else REWRITE_ELEMENTS if self._rewritten(piece) else USUAL_ELEMENTS
             )
-            verdict = self._try(piece, usual)
+            verdict = self._try(piece, sizes, usual)
             self.checker.memory.put(text, functions, verdict)
         return verdict
 
@@ -188,31 +189,35 @@ class _GraphCheck:
         name = piece.call.name
         return name in self.rewrites or self.calls.route(piece.call) == self.calls.route(self.nodes[name])
 
-    def _try(self, piece: Piece, usual: int) -> Verdict:
+    def _try(self, piece: Piece, sizes: Sizes, usual: int) -> Verdict:
         """On smaller tensors if it is large. What goes wrong there is tried again at the real size."""
         if not self._converts_alike(piece):
             return Verdict(unchecked="cut out of its graph, it would go to another converter")
         if piece.call.target in RECURRENT_OPS:
             short = next(shrinking.smaller(piece), None)
-            return self._trial(short, usual) if short else Verdict(unchecked="it can't be cut to a few steps")
-        sizes, small = Sizes(piece, self.checker.settings.spans), piece
+            return (
+                self._trial(short, sizes, usual)
+                if short
+                else Verdict(unchecked="it can't be cut to a few steps")
+            )
+        small = piece
         candidates = shrinking.smaller(piece, traceable=bool(self._rewritten(piece)))
         for candidate in candidates if piece.largest(sizes.example) > usual else ():
             if self._converts_alike(candidate):
                 small = candidate
                 if small.largest(sizes.example) <= usual:
                     break
-        verdict = self._trial(small, usual)
+        verdict = self._trial(small, sizes, usual)
         if small is piece or not (verdict.wrong or verdict.unchecked):
             return verdict
-        whole = self._trial(piece, usual)
+        whole = self._trial(piece, sizes, usual)
         if whole.unchecked and verdict.wrong:
             return verdict._replace(wrong=f"{verdict.wrong}, on smaller tensors")
         return verdict if whole.unchecked else whole
 
-    def _trial(self, piece: Piece, usual: int) -> Verdict:
-        sizes = Sizes(piece, self.checker.settings.spans)
-        if not affordable(piece, sizes, usual):
+    def _trial(self, piece: Piece, sizes: Sizes, usual: int) -> Verdict:
+        points = affordable(piece, sizes, usual)
+        if not points:
             return Verdict(unchecked=f"it can't be tried on tensors of at most {MAX_ELEMENTS:,} elements")
         reach = {
             n.name: self.calls.integers.reach(self.nodes[n.name])
@@ -235,7 +240,9 @@ class _GraphCheck:
             rewrites[copy] = found
         if rewrites:
             module, _ = healer.apply(module, rewrites)
-        return Trial(piece, module, sizes, reach, usual).run(self.checker.settings, self.checker.as_stock)
+        return Trial(piece, module, sizes.profile, points, reach).run(
+            self.checker.settings, self.checker.as_stock
+        )
 
     def _rewritten(self, piece: Piece) -> list[fx.Node]:
         return [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,12 +15,13 @@ from torch import fx
 
 from trtsplit.converters.checking import agreement
 from trtsplit.converters.checking.integers import Reach
-from trtsplit.converters.checking.pieces import Piece, Point, is_aten, read, shape_at, traits
+from trtsplit.converters.checking.pieces import Piece, Point, is_aten, read, shape_at, traits, word_of
 from trtsplit.converters.checking.samples import ORDINARY, TAME, WIDE, ZEROS, Sampler
 from trtsplit.converters.checking.sizes import Sizes
 from trtsplit.converters.engines.network import BuilderRefused, ConversionFailed, Network
 from trtsplit.converters.evaluator.errors import BadBinding, NotChecked, Undefined, WouldFail
 from trtsplit.converters.evaluator.evaluate import Evaluator
+from trtsplit.converters.spans import Spans
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.errors import summary
@@ -30,6 +32,8 @@ log = logging.getLogger("trtsplit")
 MAX_ELEMENTS = 1 << 24
 #: A call with fewer results than this is tried on further samples.
 _FEW_RESULTS = 16
+#: Their converters treat all floats alike, so a second kind of sample would show nothing new.
+_LINEAR = re.compile(r"^(convolution|linear|matmul|addmm|b?mm|cat|mean)$|pool|upsample")
 _CPU = torch.device("cpu")
 
 
@@ -60,13 +64,18 @@ class _Probe(Network):
 
 
 class Trial:
-    """``module`` is what ``piece`` becomes in an engine. Sizes are kept to ``usual`` elements where they can be."""
+    """``module`` is what ``piece`` becomes in an engine. ``profile`` takes all the ``points``."""
 
     def __init__(
-        self, piece: Piece, module: fx.GraphModule, sizes: Sizes, reach: Mapping[str, Reach], usual: int
+        self,
+        piece: Piece,
+        module: fx.GraphModule,
+        profile: Spans,
+        points: list[Point],
+        reach: Mapping[str, Reach],
     ) -> None:
-        self.piece, self.module, self.reach, self.profile = piece, module, reach, sizes.profile
-        self.points = affordable(piece, sizes, usual)
+        self.piece, self.module, self.reach, self.profile = piece, module, reach, profile
+        self.points = points
         self._obstacle = "no sample input gave results to compare"
         #: Where and how eager has run: 16-bit floats and the CPU aren't open to every op.
         self._ways = [(_CPU, False), (_CPU, True)]
@@ -117,8 +126,10 @@ class Trial:
     def _samples(self) -> Iterator[tuple[Point, str, int]]:
         first, *others = self.points
         yield first, ORDINARY, 0
-        moves = traits(self.piece.call.target).view and self.piece.results[0].meta["val"].is_floating_point()
-        for seed, point in enumerate(others or [first] * (not moves), 1):
+        call = self.piece.call
+        is_linear = traits(call.target).view or (is_aten(call) and _LINEAR.search(word_of(call)))
+        is_enough = bool(is_linear) and self.piece.results[0].meta["val"].is_floating_point()
+        for seed, point in enumerate(others or [first] * (not is_enough), 1):
             yield point, (ORDINARY, WIDE)[seed % 2], seed
         with contextlib.suppress(TypeError):  # a size that depends on data
             count = math.prod(shape_at(self.piece.results[0], first))
