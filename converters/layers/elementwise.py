@@ -217,7 +217,7 @@ def _layer(operation: str) -> Callable[..., Value]:
     return lambda net, a, b, dtype: net.binary(operation, a, b, dtype)
 
 
-for _op, _compute in {
+_ON_SIZES: dict[Any, Callable[..., Value]] = {
     operator.add: _layer("SUM"),
     operator.sub: _layer("SUB"),
     operator.mul: _layer("PROD"),
@@ -229,5 +229,6 @@ for _op, _compute in {
     torch.sym_min: _layer("MIN"),
     torch.sym_max: _layer("MAX"),
     torch.sym_float: lambda net, x, dtype: net.tensor(x, dtype),
-}.items():
+}
+for _op, _compute in _ON_SIZES.items():
     converter(_op, when=_gives_number)(functools.partial(_on_sizes, _compute))

@@ -379,7 +379,7 @@ def _may_be_huge(size: Any) -> bool:
     return any(end is not None and abs(end) >= 2**31 for end in ends)
 
 
-_SYMBOLS = {
+_SYMBOLS: dict[Any, torch.dtype] = {
     **dict.fromkeys((torch.SymInt, int), torch.int64),
     **dict.fromkeys((torch.SymFloat, float), torch.float32),
     **dict.fromkeys((torch.SymBool, bool), torch.bool),

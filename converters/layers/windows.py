@@ -88,7 +88,7 @@ def _needs_own_resize(node: fx.Node, x: Tensor, sizes: Any, *rest: Any) -> bool:
 
 
 def _resize(mode: str, net: Layers, x: Value, sizes: Sequence[Size] | None, *rest: Any) -> Value:
-    corners, factors = rest if len(rest) == 2 else (False, *rest)
+    corners, factors = len(rest) == 2 and rest[0], rest[-1]
     shape = net.shape(x)
     if sizes is None:
         sizes = [
