@@ -121,7 +121,8 @@ def _difference(sample, results):
     with contextlib.suppress(Exception):
         exact = sample.call([x.double() if x.is_floating_point() else x for x in tensors])
     coarsest = max(TOLERANCE.get(x.dtype, 1e-4) for x in (*tensors, *expected))
-    for got, want, best in zip(results, expected, exact if len(exact) == len(expected) else expected):
+    exact = exact if len(exact) == len(expected) else expected
+    for index, (got, want, best) in enumerate(zip(results, expected, exact)):
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
         near = got == want
@@ -130,9 +131,25 @@ def _difference(sample, results):
             margin = coarsest * max(min(max(sizes, default=0), 10), sample.scale) / 4
             for reference in (want, best.to(want.dtype) if best.shape == want.shape else want):
                 near |= torch.isclose(got, reference, coarsest, margin, equal_nan=True)
+            if not near.all() and want.dtype in TOLERANCE:
+                near |= (got - best).abs() <= _sensitivity(sample, tensors, index, best)
         if not near.all():
             return f"{got[~near][:3].tolist()} for {want[~near][:3].tolist()}"
     return ""
+
+
+def _sensitivity(sample, tensors, index, exact):
+    """How far one rounding of the inputs moves a result, which is far for attention with large scores."""
+    generator, moves = torch.Generator().manual_seed(0), []
+
+    def nudged(x):
+        noise = torch.rand(x.shape, generator=generator) - 0.5
+        return x.double() * (1 + noise * torch.finfo(x.dtype).eps) if x.is_floating_point() else x
+
+    with contextlib.suppress(Exception):
+        for _ in range(8):
+            moves.append((sample.call(list(map(nudged, tensors)))[index] - exact).abs().nan_to_num(0, 0))
+    return torch.stack(moves).amax(0) if moves else 0
 
 
 @contextlib.contextmanager

@@ -113,7 +113,9 @@ def _harder(info, name, own):
         return
     first = own[0]._replace(scale=0.0)
     if kind == "UnaryUfuncInfo":
-        yield from (first._replace(args=(x, *first.args[1:])) for x in _values(dtype))
+        is_cast = info.name in ("byte", "char", "short", "int", "long")  # of NaN, undefined in eager too
+        values = [x for x in _values(dtype) if not is_cast or x.isfinite().all()]
+        yield from (first._replace(args=(x, *first.args[1:])) for x in values)
     elif kind == "ReductionOpInfo" or info.name in ("cumsum", "max", "min", "sort", "argsort"):
         yield from (first._replace(args=(x,), kwargs={"dim": 1}, scale=1.0) for x in _values(dtype))
     if kind == "BinaryUfuncInfo":
