@@ -133,6 +133,20 @@ def reshape(net: Layers, x: Value, sizes: Sequence[Size]) -> Value:
     return net.reshape(x, [n if isinstance(n, int) else size for n, size in zip(known, sizes)])
 
 
+def _copies_straight_through(node: fx.Node, x: Tensor, **named: Any) -> bool:
+    """From an input to an output, which Torch-TensorRT takes for static shapes only."""
+    is_direct = node.all_input_nodes[0].op == "placeholder" and any(
+        user.op == "output" for user in node.users
+    )
+    plain = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
+    return is_direct and private.is_symbolic(x) and x.dtype in plain and named.get("dtype", x.dtype) in plain
+
+
+@converter(aten.clone.default, aten._to_copy.default, when=_copies_straight_through)
+def cast(net: Layers, x: Value, **_: Any) -> Value:
+    return net.copy(x)
+
+
 def _broadcasts(node: fx.Node, x: Tensor, src: Tensor, *_: Any) -> bool:
     return x.ndim != src.ndim or not all(statically_known_true(a == b) for a, b in zip(x.shape, src.shape))
 
