@@ -142,7 +142,7 @@ def _copies_straight_through(node: fx.Node, x: Tensor, **named: Any) -> bool:
     return is_direct and private.is_symbolic(x) and x.dtype in plain and named.get("dtype", x.dtype) in plain
 
 
-@converter(aten.clone.default, aten._to_copy.default, when=_copies_straight_through)
+@converter(aten._to_copy.default, when=_copies_straight_through)
 def cast(net: Layers, x: Value, **_: Any) -> Value:
     return net.copy(x)
 

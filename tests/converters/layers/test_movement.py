@@ -91,7 +91,7 @@ CASES = {
         dynamic=(None, {1: torch.export.Dim("k", min=2, max=7)}),
         others=((rnd(3, 9), rnd(3, 7, seed=1)),),
     ),
-    "dynamic_casts": Case(lambda x: (x.clone(), x.half()), (rnd(3),), dynamic=({0: N},), others=((rnd(5),),)),
+    "dynamic_casts": Case(lambda x: (x.bool(), x.half()), (rnd(3),), dynamic=({0: N},), others=((rnd(5),),)),
     "new_tensors": Case(
         lambda x: (
             torch.arange(x.shape[0], device=x.device) * 2**31,

@@ -71,7 +71,7 @@ def test_drop_ins_count_on_our_converters_only_under_enabled():
 
 
 def test_stocks_interpreter_uses_our_converters_under_enabled():
-    gm = lowered(Fn(lambda x: x.cumsum(0)), COUNTS)
+    gm = lowered(Fn(lambda x: x.float().expm1()), COUNTS)
     gm.graph.set_codegen(torch.fx.graph.CodeGen())
 
     def layers():
@@ -82,9 +82,9 @@ def test_stocks_interpreter_uses_our_converters_under_enabled():
         return {layer.type.name for layer in interpreter.ctx.net}
 
     with trtsplit.enabled():
-        assert "CUMULATIVE" in layers()
+        assert "SELECT" in layers()
     with internals.host.session():
-        assert "CUMULATIVE" not in layers()
+        assert "SELECT" not in layers()
 
 
 def test_our_converters_enter_the_engine_key(monkeypatch):
