@@ -30,7 +30,8 @@ class EngineModule(internals.TorchTensorRTModule):
     # The base class would put the serialized engine into every state dict.
     get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
 
-    def __init__(self, boundary: Boundary, flags: Sequence[str]) -> None:
+    def __init__(self, boundary: Boundary, flags: Sequence[str], in_body: bool = False) -> None:
+        """``in_body`` is true inside a loop or a branch, where one call of the model may run it many times."""
         segment, engine = boundary.segment, boundary.engine
         outputs = max([len(segment.outputs), *(output + 1 for output, _ in engine.aliases)])
         settings = internals.CompilationSettings(
@@ -46,7 +47,7 @@ class EngineModule(internals.TorchTensorRTModule):
             aliased_io=runtime.aliased_io(engine.aliases),
         )
         self.training = False
-        self.boundary = boundary
+        self.boundary, self._in_body = boundary, in_body
         #: How often the engine has run.
         self.runs = 0
         self._active = 0
@@ -98,8 +99,44 @@ class EngineModule(internals.TorchTensorRTModule):
         (self.boundary.pinned,) = state
 
     def set_pre_allocated_outputs(self, enable: bool) -> None:
-        """The runtime keeps its outputs until an input's shape changes, but an integer may resize them too."""
-        super().set_pre_allocated_outputs(enable and not self._takes_integers)
+        """The runtime writes into the same outputs until an input's shape changes.
+
+        But an integer may resize them too, and a loop still needs the outputs of its earlier steps.
+        """
+        super().set_pre_allocated_outputs(enable and not (self._takes_integers or self._in_body))
+
+    def _activate(self, profile: int) -> None:
+        if profile != self._active:
+            super().set_optimization_profile(profile)
+            self._active = profile
+
+    # Each of the next five makes a new execution context. That starts in profile 0, while the runtime still
+    # believes the earlier profile to be active, and would skip a switch to it. So they go back to 0 first.
+
+    @property
+    def runtime_settings(self) -> Any:
+        return super().runtime_settings
+
+    @runtime_settings.setter
+    def runtime_settings(self, settings: Any) -> None:
+        self._activate(0)
+        internals.TorchTensorRTModule.runtime_settings.fset(self, settings)
+
+    def set_device_memory_budget(self, budget_bytes: int) -> Any:
+        self._activate(0)
+        return super().set_device_memory_budget(budget_bytes)
+
+    def use_dynamically_allocated_resources(self, dynamically_allocate_resources: bool = False) -> None:
+        self._activate(0)
+        super().use_dynamically_allocated_resources(dynamically_allocate_resources)
+
+    def enable_profiling(self, *args: Any, **kwargs: Any) -> None:
+        self._activate(0)
+        super().enable_profiling(*args, **kwargs)
+
+    def disable_profiling(self) -> None:
+        self._activate(0)
+        super().disable_profiling()
 
     def forward(self, *inputs: Any) -> Any:
         return self.boundary.call(self._execute, inputs)
@@ -130,9 +167,7 @@ class EngineModule(internals.TorchTensorRTModule):
             )
         if self.boundary.engine.aliases and not internals.IS_RTX:
             self._check_recorded(inputs)
-        if profile != self._active:
-            super().set_optimization_profile(profile)
-            self._active = profile
+        self._activate(profile)
         results = super().forward(*inputs)
         self.runs += 1
         return results if isinstance(results, tuple) else (results,)

@@ -1,6 +1,7 @@
 """What is done around an engine, and how Torch-TensorRT's runtime and its helpers see ours."""
 
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -38,6 +39,11 @@ def unloaded(compiled):
     parts = replace(compiled._parts, device=torch.device("meta"), runtime_flags=("lazy_engine_init",))
     with host.session():
         return CompiledModel(parts)
+
+
+@pytest.fixture(scope="module")
+def unloaded_engine():
+    return unloaded(dry(Fn(torch.sin), dryrun=False))._run_on_acc_0
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.int64])
@@ -99,6 +105,48 @@ def test_the_helpers_find_our_engines_and_pin_a_profile():
         engines[0].set_optimization_profile(2)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda engine: setattr(engine, "runtime_settings", engine.runtime_settings),
+        lambda engine: engine.set_device_memory_budget(1),
+        lambda engine: engine.use_dynamically_allocated_resources(True),
+        lambda engine: engine.enable_profiling(),
+        lambda engine: engine.disable_profiling(),
+    ],
+)
+def test_the_profile_is_chosen_again_after_a_helper_makes_a_new_context(change, unloaded_engine, monkeypatch):
+    """No engine loads without a GPU, so only what the runtime would be told is seen."""
+    engine, told = unloaded_engine, []
+    monkeypatch.setattr(
+        internals.TorchTensorRTModule, "set_optimization_profile", lambda _, n: told.append(n)
+    )
+    monkeypatch.setattr(internals.TorchTensorRTModule, "forward", lambda _, x: x)
+    monkeypatch.setattr(engine, "get_engine", MagicMock)
+    monkeypatch.setattr(engine, "_active", 0)
+    engine._execute([*X], 1)
+    change(engine)
+    engine._execute([*X], 1)
+    assert told == [1, 0, 1]
+
+
+def test_an_engine_in_a_loop_never_reuses_its_outputs(monkeypatch):
+    def f(x):
+        def step(i, y):
+            return i + 1, y.sin().tanh()
+
+        return torch.while_loop(lambda i, y: i < 3, step, (torch.tensor(0), x.cos()))[1]
+
+    compiled, told = unloaded(dry(Fn(f), torch_executed_ops=["tanh"], dryrun=False)), {}
+    monkeypatch.setattr(
+        internals.TorchTensorRTModule,
+        "set_pre_allocated_outputs",
+        lambda engine, on: told.update({engine: on}),
+    )
+    with helpers.enable_pre_allocated_outputs(compiled):
+        assert len(told) > 1 and [engine for engine in told if told[engine]] == [compiled._run_on_acc_0]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the engine would load")
 def test_an_engine_that_cannot_load_says_so_and_keeps_no_copy():
     engine = unloaded(dry(Fn(torch.sin), dryrun=False))._run_on_acc_0
@@ -126,10 +174,10 @@ def test_the_helpers_act_on_running_engines(tmp_path):
         assert engine.engine.use_pre_allocated_outputs
     if internals.IS_RTX:
         with helpers.runtime_cache(compiled, str(tmp_path / "kernels")):
-            check(9)
+            check(1, 9, 1)
         assert (tmp_path / "kernels").stat().st_size
     engine.enable_profiling(str(tmp_path))
-    check(8)
+    check(1, 8)
     assert list(tmp_path.glob("*.trace"))
 
 

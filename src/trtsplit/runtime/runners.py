@@ -36,7 +36,7 @@ def runner(parts: Parts, segment: Segment, backend: str | None, inside: Runner |
         from trtsplit.converters.engines.engine_module import EngineModule
 
         boundary = boundary_of(parts, segment, parts.engines[segment.name])
-        return EngineModule(boundary, parts.runtime_flags)
+        return EngineModule(boundary, parts.runtime_flags, in_body=bool(parts.prefix))
     child = parts.on_device(child)
     if found := list(bodies_in(parts, segment)):
         child, make = private.copy_module(child), inside or partial(runner, backend=backend)
