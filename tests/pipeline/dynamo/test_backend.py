@@ -9,7 +9,7 @@ from torch import nn
 import trtsplit
 from tests.cases import Fn, rnd
 from tests.models import Counter, Stack
-from tests.networks import through_networks
+from tests.networks import through_engines, through_networks
 from tests.support import assert_matches, assert_same
 from trtsplit.pipeline.dynamo import backend
 
@@ -17,15 +17,16 @@ X = (rnd(4, 4),)
 CLOSE = {"atol": 1e-2, "rtol": 1e-2}
 
 
-@pytest.fixture
-def made(monkeypatch):
-    """The compiled models so far. Without a GPU the evaluator stands behind their engines."""
+@pytest.fixture(params=["networks", pytest.param("engines", marks=pytest.mark.gpu)])
+def made(monkeypatch, request):
+    """The compiled models so far. A call of one fails unless its networks, or its engines, have run."""
     models, compile_for = [], backend.compile_for
+    through = through_networks if request.param == "networks" else through_engines
 
     def record(*args):
         models.append(compiled := compile_for(*args))
-        if compiled.engines and not torch.cuda.is_available():
-            compiled.forward = through_networks(compiled)
+        if compiled.engines:
+            compiled.forward = through(compiled).forward
         return compiled
 
     monkeypatch.setattr(backend, "compile_for", record)
@@ -108,6 +109,18 @@ def test_views_stay_views_across_a_graph_break(made):
     assert made[0].engines
 
 
+def test_a_view_of_a_transposed_result_stays_a_view(made):
+    def f(x):
+        y = x.t().sin()
+        flat = y.t().view(-1)
+        torch._dynamo.graph_break()
+        flat[:2].zero_()
+        return y + 0
+
+    assert_matches(compiled(Fn(f)), Fn(f), X, **CLOSE)
+    assert made[0].engines
+
+
 def test_autocast_and_grad_mode_carry_over(made):
     model = Stack(1)
     with torch.autocast("cpu", torch.bfloat16):
@@ -135,4 +148,5 @@ def test_faster_rcnn(made):
         if isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight)
     assert_matches(compiled(model, min_block_size=5), model, ([torch.rand(3, 96, 96)],), atol=0.05, rtol=1e-2)
+    print(f"{len(made)} graphs, {sum(len(m.engines) for m in made)} engines")
     assert max(node.flops for m in made for node in m.plan.nodes if node.reason is None) > 1e6

@@ -81,7 +81,7 @@ class Graph:
             return self._traced.gm(*args)
         if self._traced.grad_mode is not None:
             torch.set_grad_enabled(self._traced.grad_mode)
-        return self._traced.tail(*args, *results)
+        return self._traced.outputs(args, results)
 
     def _key(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple([id(args[i]) for i in self._constant])  # the compiled model keeps them alive
@@ -135,7 +135,7 @@ class Graph:
             torch.Tensor, torch.detach, tuple(args[i] for i in self._passed)
         )
         shapes = self._traced.dynamic_shapes(args, self._constant)
-        if any(private.pytree.tree_leaves(shapes)):
+        if any(size not in (None, torch.export.Dim.STATIC) for size in private.pytree.tree_leaves(shapes)):
             try:
                 return compile_for(module, examples, None, shapes, dict(self._settings))
             except ModelError:

@@ -22,6 +22,9 @@ from trtsplit.common import torch_private as private
 #: A size with no upper bound gets this many times the example's, and at least the second number.
 _HEADROOM, _LEAST_MAX = 4, 64
 
+#: A result's device and, if views are taken of it, its dimensions in their order in memory.
+Layout = tuple[torch.device, list[int] | None]
+
 
 def _value(node: fx.Node) -> Any:
     return node.meta.get("example_value")
@@ -61,7 +64,16 @@ class Traced:
         switches = gm.graph.find_nodes(op="call_function", target=torch_dynamo.SET_GRAD)
         #: The grad mode that the graph leaves behind, if it sets one.
         self.grad_mode = bool(switches[-1].args[0]) if switches else None
-        self.tail, self._results = self._cut_tail()
+        self._tail, self._results = self._cut_tail()
+        given = self._tail.graph.find_nodes(op="placeholder")[len(inputs) :]
+        self._layouts = [
+            _layout(_value(node), viewed=any(user.op != "output" for user in copy.users))
+            for node, copy in zip(self._results, given)
+        ]
+
+    def outputs(self, args: Sequence[Any], results: Sequence[Any]) -> Any:
+        """The graph's outputs, from its inputs and from the results of ``module``."""
+        return self._tail(*args, *map(_laid_out, results, self._layouts))
 
     def passed(self, constant: Collection[int]) -> list[int]:
         """The inputs that the module takes, if those in ``constant`` are its attributes."""
@@ -72,7 +84,7 @@ class Traced:
     def module(
         self, args: Sequence[Any], constant: Collection[int], autocast: Sequence[tuple[str, torch.dtype]]
     ) -> fx.GraphModule:
-        """Takes the inputs that ``passed`` lists, and gives what ``tail`` needs after the graph's own inputs."""
+        """Takes the inputs that ``passed`` lists, and gives what ``outputs`` needs."""
         graph, attributes = fx.Graph(), {}
         copies: dict[fx.Node, Any] = {
             self.inputs[i]: graph.placeholder(self.inputs[i].name) for i in self.passed(constant)
@@ -103,7 +115,7 @@ class Traced:
     def dynamic_shapes(self, args: Sequence[Any], constant: Collection[int]) -> list[Any]:
         def hint(size: Any, example: int) -> Any:
             if not isinstance(size, torch.SymInt) or example < 2:
-                return None
+                return Dim.STATIC
             low, high = private.bounds(size)
             return Dim.AUTO(min=max(low or 2, 2), max=high or max(_HEADROOM * example, _LEAST_MAX))
 
@@ -111,6 +123,8 @@ class Traced:
             list(map(hint, _value(self.inputs[i]).shape, args[i].shape))
             if isinstance(args[i], torch.Tensor)
             else hint(_value(self.inputs[i]), args[i])
+            if isinstance(_value(self.inputs[i]), torch.SymInt)
+            else None
             for i in self.passed(constant)
         ]
 
@@ -146,6 +160,27 @@ class Traced:
         graph.output(fx.map_arg(output.args[0], make))
         graph.erase_node(inputs_end)
         return private.new_module(graph, {}, lazy=False), results
+
+
+def _layout(value: Any, viewed: bool) -> Layout | None:
+    if not isinstance(value, torch.Tensor):
+        return None
+    strides = (
+        [private.hint(n) if isinstance(n, torch.SymInt) else n for n in value.stride()] if viewed else []
+    )
+    if not strides or None in strides:
+        return value.device, None
+    return value.device, sorted(range(value.ndim), key=lambda dim: -(strides[dim] or 0))
+
+
+def _laid_out(result: Any, layout: Layout | None) -> Any:
+    """An engine's result is contiguous and on the GPU, whatever eager's would be."""
+    if layout is None:
+        return result
+    result, order = result.to(layout[0]), layout[1]
+    if order is None or result.permute(order).is_contiguous():
+        return result
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
 
 
 def _writes(call: fx.Node, tensor: fx.Node) -> bool:
