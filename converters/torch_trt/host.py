@@ -39,6 +39,13 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def gpu_in(graph: torch.fx.Graph) -> torch.device | None:
+    """The GPU that ``graph`` was traced on. Its inputs may all be on the CPU, and it may have none."""
+    nodes = graph.nodes if has_gpu() else graph.find_nodes(op="placeholder")
+    values = (node.meta.get("val") for node in nodes)
+    return next((value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
+
+
 def platform_name() -> str:
     return f"{platform.system()}-{platform.machine()}"
 

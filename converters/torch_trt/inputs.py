@@ -31,7 +31,7 @@ def declared(value: Any) -> Declared | None:
     else:
         shapes = [dict.fromkeys(("min_shape", "opt_shape", "max_shape"), value.shape)]
     profiles = tuple((tuple(s["min_shape"]), tuple(s["opt_shape"]), tuple(s["max_shape"])) for s in shapes)
-    dtype = value.dtype.to(torch.dtype, use_default=True)
+    dtype = torch.float32 if value.dtype.name == "unknown" else value.dtype.to(torch.dtype)
     return Declared(
         dtype,
         profiles,

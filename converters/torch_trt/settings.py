@@ -41,6 +41,12 @@ _REFUSED = {
         "isn't supported: a folder runs on the platform that built it. Drop it, and compile on Windows"
     ),
 }
+#: Older names that Torch-TensorRT still takes: today's name, and whether it means the opposite.
+_RENAMED = {
+    "truncate_long_and_double": ("truncate_double", False),
+    "make_refittable": ("immutable_weights", True),
+    "refit": ("immutable_weights", True),
+}
 _OFFLOAD = "offload_module_to_cpu"
 _WHOLE_OR_NONE = ("max_aux_streams", "optimization_level")
 _TARGETS = "target_compute_capabilities"
@@ -97,6 +103,11 @@ def build_settings(given: Mapping[str, Any], others: Iterable[str] = ()) -> Buil
         if name in _IGNORED:
             if value:
                 log.warning("%s has no effect in trtsplit: %s.", name, _IGNORED[name])
+        elif name in _RENAMED:
+            new, opposite = _RENAMED[name]
+            if new in given:
+                raise SettingsError(f"{name} is an older name for {new}. Give only {new}.")
+            chosen[new] = _checked(name, value, False) != opposite
         elif name in known and name != _TARGETS:
             chosen[name] = _checked(name, value, getattr(defaults, name))
         elif name != _TARGETS:
@@ -133,7 +144,8 @@ def for_gpu(settings: BuildSettings, index: int, capability: tuple[int, int]) ->
     device.gpu_id = index
     trt = copy.copy(settings.trt)
     trt.device = device
-    own = () if settings.trt.hardware_compatible else (capability,)
+    by_default = not internals.IS_RTX or capability in _DEFAULT_TARGETS
+    own = () if settings.trt.hardware_compatible and by_default else (capability,)
     return dataclasses.replace(settings, trt=trt, targets=settings.targets or own)
 
 
@@ -145,7 +157,8 @@ def _target_names() -> list[str]:
 def _checked(name: str, value: Any, default: Any) -> Any:
     try:
         if name == "device":
-            return internals.to_device(value)
+            is_current = str(value) == "cuda"  # for which Torch-TensorRT would keep no number
+            return internals.to_device(None if is_current else value)
         if name == "engine_capability":
             return internals.engine_capability(value)
     except Exception as error:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.converters.layers.catalog import find, is_built_in
-from trtsplit.converters.torch_trt import internals
+from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings
 from trtsplit.converters.verdicts import known_bugs
 from trtsplit.errors import summary
@@ -52,10 +52,13 @@ class TensorRTSupport(Support):
         self._known: dict[int, tuple[Any, list[Any], Any]] = {}
         self._edition = build.edition
         self._narrow = False  # whether any storage-only dtype has been seen
-        inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")] if graph else []
-        devices = [value.device.type for value in inputs if isinstance(value, torch.Tensor)]
-        self._devices = {"cuda"} if "cuda" in devices else {"cuda", *(devices or ["cpu"])}
-        self._elsewhere: set[fx.Node] = set()
+        inputs = {node: node.meta.get("val") for node in graph.find_nodes(op="placeholder")} if graph else {}
+        devices = [value.device.type for value in inputs.values() if isinstance(value, torch.Tensor)]
+        self._devices = {"cuda"} if graph and host.gpu_in(graph) else {"cuda", *(devices or ["cpu"])}
+        #: The tensors that aren't where engines put their results, starting with a GPU model's CPU inputs.
+        self._elsewhere = {
+            node for node, value in inputs.items() if self._edition > 1 and self._is_off(value) and value.ndim
+        }
 
     def value(self, value: Any) -> Cause | None:
         if not isinstance(value, torch.Tensor):
@@ -130,10 +133,15 @@ class TensorRTSupport(Support):
         value = node.meta.get("val")
         reads = not self._elsewhere.isdisjoint(node.all_input_nodes)
         moved = reads or ("device" in node.kwargs and bool(node.all_input_nodes))
-        if moved and isinstance(value, torch.Tensor) and value.device.type not in self._devices:
+        if moved and self._is_off(value):
             self._elsewhere.add(node)
             return True
+        if moved and isinstance(value, tuple | list) and self._edition > 1:
+            self._elsewhere.update(item for item in node.users if self._is_off(item.meta.get("val")))
         return reads
+
+    def _is_off(self, value: Any) -> TypeGuard[torch.Tensor]:
+        return isinstance(value, torch.Tensor) and value.device.type not in self._devices
 
     @staticmethod
     def _narrow_arithmetic(node: fx.Node) -> Cause | None:

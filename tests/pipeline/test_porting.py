@@ -11,6 +11,7 @@ from tests.models import Stack
 from tests.networks import through_networks
 from tests.support import assert_matches, assert_same
 from trtsplit.converters.torch_trt import host, internals
+from trtsplit.converters.torch_trt.settings import build_settings
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -64,6 +65,44 @@ def test_a_call_picks_a_profile_that_fits(shared, tmp_path):
         assert_matches(through_networks(compiled), model, (rnd(size, 4), rnd(size, 4)), **CLOSE)
     with pytest.raises(trtsplit.ModelError, match="profile"):
         trtsplit.load(tmp_path)(rnd(4, 4), rnd(4, 4))
+
+
+def images(least, optimal, most):
+    return Input(
+        min_shape=(1, 2, least, least), opt_shape=(1, 2, optimal, optimal), max_shape=(2, 2, most, most)
+    )
+
+
+def test_a_feature_map_may_shrink_to_one_pixel(warnings_logged):
+    model = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1), nn.MaxPool2d(2), nn.Conv2d(3, 3, 3, 2, 1)).eval()
+    run = through_networks(trtsplit.compile(model, inputs=[images(8, 32, 64)], min_block_size=1, dryrun=True))
+    for shape in ((1, 2, 8, 8), (2, 2, 9, 40), (2, 2, 64, 8)):
+        assert_matches(run, model, (rnd(*shape),), **CLOSE)
+    assert not any("refused" in text for text in warnings_logged())
+
+
+@pytest.mark.parametrize(
+    "f", [lambda y: y.sin() if y.shape[2] != 1 else y.cos(), lambda y: y[0].squeeze(1).softmax(1).sum(1)]
+)
+def test_declared_shapes_that_would_be_wrong_are_warned_of_and_refused(f, warnings_logged):
+    model = Fn(lambda x: f(nn.functional.avg_pool2d(x, 8)))
+    compiled = trtsplit.compile(model, inputs=[images(8, 32, 64)], min_block_size=1, dryrun=True)
+    assert any("[1, 2, 8, 8] are in a declared profile" in text for text in warnings_logged())
+    with pytest.raises(trtsplit.ModelError, match="Export assumed"):
+        compiled(rnd(1, 2, 8, 16))
+
+
+def test_older_names_and_a_gpu_without_a_number():
+    older = {"truncate_long_and_double": True, "make_refittable": True}
+    for device in ("cuda", torch.device("cuda")):
+        with host.session():
+            trt = build_settings({"device": device, **older}).trt
+        assert (trt.device.gpu_id, trt.truncate_double, trt.immutable_weights) == (0, True, False)
+
+
+def test_an_input_is_made_where_the_buffers_are():
+    model = nn.BatchNorm1d(4, affine=False, device="meta").eval()
+    assert trtsplit.compile(model, inputs=[Input((2, 4))], min_block_size=1, dryrun=True).plan.engines
 
 
 def test_inputs_choose_the_profile_of_an_exported_program():

@@ -9,7 +9,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import trtsplit
-from tests.cases import Fn, rnd
+from tests.cases import Fn, Fn2, rnd
 from tests.models import Counter, Stack, X, dry
 from tests.networks import through_engines
 from tests.runtime.support import assert_close, saved_and_loaded
@@ -18,9 +18,12 @@ from trtsplit.converters.engines import network
 from trtsplit.converters.engines.cache_key import versions
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt.settings import BuildSettings, build_settings, for_gpu
+from trtsplit.converters.verdicts.support import TensorRTSupport
 from trtsplit.model import CompiledModel
 from trtsplit.partitioners.plan_records import OnCpu
 from trtsplit.pipeline.cpu_work import find_cpu_work
+from trtsplit.pipeline.export import gpu_of
+from trtsplit.pipeline.verify_values import copies_of
 from trtsplit.runtime.devices import Mover
 from trtsplit.storage.folder import check_compatible
 from trtsplit.storage.manifest import read_manifest
@@ -148,6 +151,38 @@ def test_a_gpu_models_cpu_tensors_stay_on_the_cpu():
     assert (moved.scale.device, moved.lengths.device.type) == (META, "cpu")
 
 
+@pytest.mark.parametrize("start", ["cuda", "cpu"])
+def test_work_on_a_gpu_models_cpu_input_stays_out_of_engines(start, monkeypatch):
+    def f(x, counts):
+        return x.to("cuda:0").sin(), counts.split(2)[0].cos()
+
+    with FakeTensorMode():
+        args = (torch.empty(4, device=start), torch.empty(4))
+    program = torch.export.export(Fn2(f), args)
+    with host.session():
+        build = build_settings({})
+        monkeypatch.setattr(host, "has_gpu", lambda: True)
+        assert gpu_of(program) == torch.device("cuda", 0)
+        judge = TensorRTSupport(build, program.graph).node
+        causes = {
+            n.name: judge(n, n.name) for n in program.graph.nodes if isinstance(n.target, private.OpOverload)
+        }
+    assert causes["sin"] is None and causes["cos"].kind == "device"
+
+
+def test_verify_leaves_a_gpu_models_cpu_inputs_there():
+    x, counts = rnd(2), rnd(3)
+    assert [t.device.type for t in copies_of((x, counts), META, [counts])] == ["meta", "cpu"]
+
+
+@pytest.mark.gpu
+def test_a_running_model_with_a_cpu_input():
+    model, args = Fn2(lambda x, counts: (x.sin(), numpy_op(counts.cos()))), (X[0].cuda(), rnd(3))
+    run = through_engines(dry(model, args))
+    assert_close(run(*args), model(*args))
+    assert (result := trtsplit.verify(run, model, args)), str(result)
+
+
 def test_a_build_thread_makes_the_models_gpu_current(monkeypatch):
     entered, current = [], network.current
     monkeypatch.setattr(
@@ -230,3 +265,6 @@ def test_a_second_gpu(tmp_path):
     with torch.cuda.device(1):
         loaded = through_engines(saved_and_loaded(compiled, tmp_path))
     assert_close(loaded(x), model(x))
+    offloaded = dry(model, (x,), offload_module_to_cpu=True)
+    offloaded.rebuild()
+    assert offloaded._parts.device == x.device

@@ -12,3 +12,8 @@ def assumptions(size: torch.SymInt) -> list[Any]:
     env: Any = size.node.shape_env
     checks = [check for group in env.deferred_runtime_asserts.values() for check in group]
     return [env.replace(condition.expr) for condition in (*env.guards, *checks)]
+
+
+def drop_guards(program: torch.export.ExportedProgram, texts: list[str]) -> None:
+    """Take those conditions out of what ``program`` says that export assumed."""
+    program._guards_code = [text for text in program._guards_code if text not in texts]

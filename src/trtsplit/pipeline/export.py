@@ -14,6 +14,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.common.process import exclusive, paused_gc
 from trtsplit.common.torch_bodies import failed_in_a_body, traced_with_sources
 from trtsplit.converters.lowering import recurrent
+from trtsplit.converters.torch_trt import host
 from trtsplit.errors import ModelError, SettingsError, summary
 from trtsplit.pipeline.buffers import with_plain_buffers
 
@@ -67,5 +68,4 @@ def as_args(args: Any) -> tuple[Any, ...]:
 
 
 def gpu_of(program: ExportedProgram) -> torch.device | None:
-    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    return next((value.device for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda), None)
+    return host.gpu_in(program.graph)

@@ -45,9 +45,11 @@ class Job:
         self.state: dict[str, torch.Tensor] = {}
         cache = None if steps.cache_dir is None else EngineCache(steps.cache_dir, steps.engine_cache_size)
         self._replaced: dict[str, Any] = {}  # also on the compiled model, where the source doesn't show them
-        self._export = partial(target.export_for, request.build, model, args, kwargs, dynamic_shapes)
+        examples = (model, args, kwargs, dynamic_shapes)
         with self.clock.timed("export", "Exporting"):
-            self.program, build = self._export()
+            self.program, build = target.export_for(request.build, *examples)
+        # A model that was offloaded no longer shows which GPU it is for, so later exports are told.
+        self._export = partial(target.export_for, replace(request.build, trt=build.trt), *examples)
         self.request = replace(request, build=build)
         self.builder = Builder(build, cache, steps.build_workers, steps.progress)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -45,13 +46,13 @@ def take_examples(model: Any, given: Examples, settings: dict[str, Any]) -> Exam
         _check(i, entry)
     if isinstance(model, ExportedProgram):
         return Examples(None, None, given.dynamic_shapes, _profiles(inputs))
-    weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    device = _device_of(model, leaves)
     shapes, names = torch.export.ShapesCollection(), _shared_dims(inputs)
     for i, leaf in enumerate(leaves):
         if i in inputs:
             leaves[i] = leaf = _example(i, inputs[i])
-        if isinstance(leaf, torch.Tensor) and weight is not None and (i in inputs or leaf.ndim):
-            leaves[i] = leaf.to(weight.device)  # as Torch-TensorRT moves them
+        if isinstance(leaf, torch.Tensor) and device is not None and (i in inputs or leaf.ndim):
+            leaves[i] = leaf.to(device)  # as Torch-TensorRT moves them
         if i in inputs and (ranges := _ranges(inputs[i])):
             # A hint lets export find out which sizes are equal; a Dim would have to say so.
             shapes[leaves[i]] = {
@@ -61,6 +62,13 @@ def take_examples(model: Any, given: Examples, settings: dict[str, Any]) -> Exam
     args, kwargs = pytree.tree_unflatten(leaves, spec)
     dynamic = shapes if len(shapes) and given.dynamic_shapes is None else given.dynamic_shapes
     return Examples(args or None, kwargs, dynamic, _profiles(inputs))
+
+
+def _device_of(model: Any, leaves: list[Any]) -> torch.device | None:
+    """Where the parameters are. With none, where the buffers are, or else the given tensors."""
+    held = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
+    given = (leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.ndim)
+    return next((tensor.device for tensor in itertools.chain(held, given)), None)
 
 
 def _one_of(spellings: Mapping[str, Any]) -> Any:

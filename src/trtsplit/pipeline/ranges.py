@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from trtsplit.common import torch_guards, torch_sizes
 from trtsplit.common import torch_private as private
-from trtsplit.common import torch_sizes
 from trtsplit.converters.spans import Choice, Span, Spans, declared_spans, dynamic_sizes, linear, user_inputs
 from trtsplit.errors import ModelError, SettingsError
 from trtsplit.pipeline.small_sizes import Comparison, Probe
@@ -32,11 +34,15 @@ def find_spans(
     ``model``, ``dynamic_shapes`` and ``comparisons`` are from the export, if it was ours.
     """
     spans = declared_spans(program)
+    symbols = {s for _, _, size in dynamic_sizes(program) for s in private.expression(size).free_symbols}
+    example = {symbol: spans[str(symbol)].optimal for symbol in sorted(symbols, key=str)}
+    probe = Probe(program, model, list(comparisons), example)
     if spans:
-        spans = _checked(
-            program, model, spans, list(comparisons), model is None or _has_hints(dynamic_shapes)
-        )
+        spans = _checked(probe, spans, model is None or _has_hints(dynamic_shapes))
     chosen = tuple(_chosen(program, spans, choices) for choices in profiles)
+    if spans and chosen:
+        _allow_inner_ones(probe, chosen)
+        _warn_of_refused_shapes(probe, chosen)
     return (chosen or (spans,)) if spans else ()
 
 
@@ -76,31 +82,57 @@ def _names(program: ExportedProgram) -> list[str]:
     return [str(name) for name in program.graph_signature.user_inputs]
 
 
-def _checked(
-    program: ExportedProgram,
-    model: nn.Module | None,
-    declared: dict[str, Span],
-    comparisons: list[Comparison],
-    widen: bool,
-) -> dict[str, Span]:
+def _guards(program: ExportedProgram, texts: Sequence[str] | None = None) -> tuple[str, ...]:
+    call = program.module_call_graph[0].signature
+    return guards_of(program, (call and call.forward_arg_names) or (), program.call_spec.in_spec, texts)
+
+
+def _refusal(probe: Probe, guards: Sequence[str], point: dict[Any, int]) -> str:
+    """Why ``guards`` would refuse a call at ``point``; empty if they wouldn't."""
+    try:
+        check_guards(guards, probe.inputs(point), _names(probe.program))
+    except (ModelError, RuntimeError) as error:  # the latter for a negative size
+        return str(error)
+    return ""
+
+
+def _allow_inner_ones(probe: Probe, profiles: Sequence[Spans]) -> None:
+    """Export also assumes that no computed size is 1, though a feature map's is for a small enough image.
+
+    Such an assumption is dropped if the model and its graph agree at the least sizes that break it.
+    """
+    if probe.model is None:  # it may stand for a branch that the program has lost
+        return
+    least = {s: max(min(profile[str(s)].least for profile in profiles), 1) for s in probe.example}
+    points = [least, *({symbol: size} for symbol, size in least.items() if len(least) > 1)]
+    is_right = cache(lambda i: probe.problem(points[i], "a computed size is 1 there") is None)
+    needless = []
+    for text in private.guard_texts(probe.program):
+        guards = _guards(probe.program, [text]) if text.endswith(" != 1") else ()
+        broken = [i for i, point in enumerate(points) if guards and _refusal(probe, guards, point)]
+        if broken and all(map(is_right, broken)):
+            needless.append(text)
+    torch_guards.drop_guards(probe.program, needless)
+
+
+def _warn_of_refused_shapes(probe: Probe, profiles: Sequence[Spans]) -> None:
+    guards = _guards(probe.program)
+    for profile, end in itertools.product(profiles, range(3)):
+        point = {symbol: profile[str(symbol)][end] for symbol in probe.example}
+        if why := _refusal(probe, guards, point):
+            shapes = ", ".join(str(list(x.shape)) for x in probe.inputs(point) if torch.is_tensor(x))
+            log.warning("The shapes %s are in a declared profile, but will be refused. %s", shapes, why)
+            return
+
+
+def _checked(probe: Probe, declared: dict[str, Span], widen: bool) -> dict[str, Span]:
     """``declared`` with 0 and 1 only where they are right. With ``widen``, a least size of 2 tries 1 too."""
-    names = _names(program)
+    program, example = probe.program, probe.example
+    names, guards = _names(program), _guards(program)
     places: dict[Any, tuple[str, Any]] = {}
     for index, dim, size in dynamic_sizes(program):
         for symbol in sorted(private.expression(size).free_symbols, key=str):
             places.setdefault(symbol, (f"dimension {dim} of {names[index]}", private.expression(size)))
-    example = {symbol: declared[str(symbol)].optimal for symbol in places}
-    probe = Probe(program, model, comparisons, example)
-    call = program.module_call_graph[0].signature
-    guards = guards_of(program, (call and call.forward_arg_names) or (), program.call_spec.in_spec)
-
-    def is_callable(point: dict[Any, int]) -> bool:
-        try:
-            check_guards(guards, probe.inputs(point), names)
-        except (ModelError, RuntimeError):  # the latter for a negative size
-            return False
-        return True
-
     spans = dict(declared)
     ones: dict[Any, int] = {}
     for symbol, (place, expression) in places.items():
@@ -111,7 +143,7 @@ def _checked(
         for value in range(least - 1, min(span.least, 1) - 1, -1):
             points = [{symbol: value}, *([{**ones, symbol: 1}] if ones and value else [])]
             # Each call is checked against the guards, so a point that breaks one needn't be right.
-            callable_points = list(filter(is_callable, points))
+            callable_points = [point for point in points if not _refusal(probe, guards, point)]
             problem = next(filter(None, map(probe.problem, callable_points)), None)
             if problem:
                 size = torch_sizes.value_at(expression, {**example, symbol: value})

@@ -148,7 +148,8 @@ class Probe:
         """The flattened inputs at that point, on the meta device."""
         return [_on_meta(_described(value), {**self.example, **small}) for value in user_inputs(self.program)]
 
-    def problem(self, small: Point) -> Problem | None:
+    def problem(self, small: Point, suspicion: str = "") -> Problem | None:
+        """With a ``suspicion``, the model and the graph are compared even if no op or branch raises one."""
         point = {**self.example, **small}
         reshaped: dict[fx.Node, list[tuple[int, ...]]] = {}
         doubt = branch = next(
@@ -176,7 +177,7 @@ class Probe:
             if not only_rank or any(node.graph is not self.program.graph for node in nodes):
                 return self._refusal(point, doubt)
             reshaped.update(dict.fromkeys(nodes, wanted))
-        return self._compare(point, reshaped, doubt) if doubt else None
+        return self._compare(point, reshaped, doubt or suspicion) if doubt or suspicion else None
 
     def _refusal(self, point: Point, text: str) -> Problem:
         """The graph can't be right at ``point``. That is no loss if the model fails there too."""

@@ -51,7 +51,8 @@ def verify(
         args, kwargs = model.example_inputs
     args, kwargs = as_args(args), dict(kwargs or {})
     parts = compiled._ready()
-    parts.signature.flatten(args, kwargs)
+    flat = parts.signature.flatten(args, kwargs)
+    on_cpu = [flat[index] for index in parts.plan.on_cpu.inputs]
     program = export(model, args, kwargs, None)
     reference = private.unlifted(program)
     if parts.device and not gpu_of(program):
@@ -61,7 +62,7 @@ def verify(
 
     def run(call: Any) -> tuple[Any, list[Any]]:
         """The results, and the inputs afterwards."""
-        copies = copies_of((args, kwargs), parts.device)
+        copies = copies_of((args, kwargs), parts.device, on_cpu)
         with torch.random.fork_rng(devices=[parts.device] if parts.device else []), torch.no_grad():
             torch.manual_seed(0)
             return pytree.tree_leaves(call(*copies)), parts.signature.flatten(*copies)

@@ -17,8 +17,12 @@ _ENGINE_TOLERANCE, _PYTORCH_TOLERANCE = 5e-3, 1e-4
 _MASK = 5e3
 
 
-def copies_of(values: Any, device: torch.device | None = None) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().to(device, copy=True), values)
+def copies_of(values: Any, device: torch.device | None = None, on_cpu: Iterable[Any] = ()) -> Any:
+    """``values`` with each tensor copied to ``device``, or to the CPU if it is among ``on_cpu``."""
+    places = dict.fromkeys(map(id, on_cpu), torch.device("cpu"))
+    return pytree.tree_map_only(
+        torch.Tensor, lambda t: t.detach().to(places.get(id(t), device), copy=True), values
+    )
 
 
 def tolerance_for(values: Iterable[Any]) -> float:

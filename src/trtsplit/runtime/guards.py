@@ -40,8 +40,10 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-def guards_of(program: ExportedProgram, names: Sequence[str], in_spec: Any) -> tuple[str, ...]:
-    """``names`` and ``in_spec`` are the program's calling convention."""
+def guards_of(
+    program: ExportedProgram, names: Sequence[str], in_spec: Any, texts: Sequence[str] | None = None
+) -> tuple[str, ...]:
+    """``names`` and ``in_spec`` are the program's calling convention. ``texts`` picks some of its guards."""
     args, kwargs = pytree.tree_unflatten(list(range(in_spec.num_leaves)), in_spec)
     patterns = []
     for path, index in pytree.tree_leaves_with_path({**dict(zip(names, args)), **kwargs}):
@@ -51,7 +53,7 @@ def guards_of(program: ExportedProgram, names: Sequence[str], in_spec: Any) -> t
             spellings.append(rf"\['{starred[1]}'\]\[{starred[2]}\]")
         patterns.append((rf"L(?:(?:{'|'.join(spellings)}){rest}|\['flat_args'\]\[{index}\])", f"x{index}"))
     guards = []
-    for guard in private.guard_texts(program):
+    for guard in private.guard_texts(program) if texts is None else texts:
         if ".stride()" in guard or ".storage_offset()" in guard:
             continue  # an input may have any layout
         for pattern, name in patterns:
