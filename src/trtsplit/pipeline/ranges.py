@@ -117,8 +117,8 @@ def _allow_inner_ones(probe: Probe, profiles: Sequence[Spans]) -> None:
 
 def _warn_of_refused_shapes(probe: Probe, profiles: Sequence[Spans]) -> None:
     guards = _guards(probe.program)
-    for profile, end in itertools.product(profiles, range(3)):
-        point = {symbol: profile[str(symbol)][end] for symbol in probe.example}
+    for profile, end in itertools.product(profiles, ("least", "optimal", "most")):
+        point = {symbol: getattr(profile[str(symbol)], end) for symbol in probe.example}
         if why := _refusal(probe, guards, point):
             shapes = ", ".join(str(list(x.shape)) for x in probe.inputs(point) if torch.is_tensor(x))
             log.warning("The shapes %s are in a declared profile, but will be refused. %s", shapes, why)
