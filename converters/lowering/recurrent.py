@@ -56,6 +56,11 @@ _STAND_INS = {op: _stand_in(op) for op in RECURRENT_OPS}
 _ORIGINALS = {ours: op for op, ours in _STAND_INS.items()}
 
 
+def for_shapes(op: Any) -> Any:
+    """What to call on fake tensors in place of ``op``: itself, unless it is a recurrent layer."""
+    return _STAND_INS.get(op, op)
+
+
 def _swap(table: dict[Any, Any], gm: fx.GraphModule) -> None:
     found = [node for op in table for node in gm.graph.find_nodes(op="call_function", target=op)]
     for node in found:

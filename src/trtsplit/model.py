@@ -16,7 +16,9 @@ import torch
 from torch import fx, nn
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.torch_callers import is_being_exported, untraced
 from trtsplit.converters.engines.engine import EngineBytes
+from trtsplit.converters.torch_trt import saving
 from trtsplit.errors import BuildError, FolderError, ModelError, StaleWeightsError
 from trtsplit.partitioners.plan import Plan
 from trtsplit.runtime import state as states
@@ -44,6 +46,8 @@ class CompiledModel(Mirror):
     With CUDA its engines run. Without, each segment runs in PyTorch, and it says so once. Plain
     attributes of the source model, such as ``config``, read through.
     """
+
+    __class__ = saving.REFUSES_SAVE
 
     def __init__(self, parts: Parts, backend: str | None = None, job: Job | None = None) -> None:
         super().__init__()
@@ -100,7 +104,8 @@ class CompiledModel(Mirror):
     def split(self) -> fx.GraphModule:
         """The split graph, with every segment as a PyTorch child. On a GPU it has its own copy of the weights."""
         parts = self._parts
-        return parts.on_device(parts.split, engines=True) if parts.engine_weights else parts.split
+        split = parts.on_device(parts.split, engines=True) if parts.engine_weights else parts.split
+        return saving.refusing_save(split) if parts.engines else split
 
     @property
     def engines(self) -> Mapping[str, bytes]:
@@ -116,6 +121,11 @@ class CompiledModel(Mirror):
         return repr(self.plan)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if is_being_exported():
+            raise ModelError(f"torch.export can't trace a model that trtsplit compiled. {saving.ADVICE}")
+        return untraced(self._run, args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         parts = self._parts
         with self._in_step():
             self._ready()
@@ -145,6 +155,16 @@ class CompiledModel(Mirror):
         """
         self._check_weights()
         folders.save(self._parts, folder, engine_weights)
+
+    def save_pt2(self, file: str | os.PathLike[str]) -> None:
+        """Write one ``.pt2`` with the engines, which ``torch_tensorrt.load`` opens without trtsplit.
+
+        Writing it needs no GPU; loading it does.
+        """
+        self._check_weights()
+        from trtsplit.storage import pt2
+
+        pt2.save(self._parts, file)
 
     def rebuild(self) -> None:
         """Take in weights that were changed or replaced, building only the engines that hold them."""

@@ -1,4 +1,4 @@
-"""The commands that compile a model: ``compile`` and ``verify``, and the dry run behind the reports."""
+"""The commands that compile a model: ``compile``, ``export`` and ``verify``, and the dry run behind the reports."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import trtsplit
-from trtsplit.storage.manifest import check_destination
+from trtsplit.storage.manifest import check_destination, check_pt2_destination
 from trtsplit.tools.cli import flags
 from trtsplit.tools.cli.flags import CHECK_FAILED
 
@@ -26,6 +26,7 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("compile", help="build a model's engines and save one folder to ship")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write")
+    parser.add_argument("--pt2", metavar="FILE", help="a .pt2 to write, for Torch-TensorRT without trtsplit")
     parser.add_argument("--dryrun", action="store_true", help="place the model, but build and write nothing")
     parser.add_argument(
         "--no-engine-weights", action="store_true", help="leave out the PyTorch copy of the engines' weights"
@@ -33,6 +34,19 @@ def add_commands(commands: Any) -> None:
     flags.add_model_flags(parser)
     flags.add_build_flags(parser)
     parser.set_defaults(run=_compile)
+
+    parser = commands.add_parser("export", help="write a saved folder as a .pt2 for Torch-TensorRT")
+    parser.add_argument("folder", metavar="DIR", help="a saved folder")
+    parser.add_argument("--pt2", metavar="FILE", required=True, help="the file to write")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="a module or file.py to import first, for custom ops",
+    )
+    parser.set_defaults(run=_export)
 
     parser = commands.add_parser("verify", help="compare a compiled model with eager, segment by segment")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -99,12 +113,20 @@ def _compile(args: argparse.Namespace) -> int:
     if args.dryrun:
         print(headline(plan_model(args, args.model)))
         return 0
-    if args.output is None:
-        raise trtsplit.SettingsError("Name the folder to write with -o DIR, or pass --dryrun.")
-    check_destination(Path(args.output))  # before the slow part
+    if args.output is None and args.pt2 is None:
+        raise trtsplit.SettingsError(
+            "Name the folder to write with -o DIR or a file with --pt2, or pass --dryrun."
+        )
+    if args.output is not None:
+        check_destination(Path(args.output))  # before the slow part
+    if args.pt2 is not None:
+        check_pt2_destination(Path(args.pt2))
     with _source(args, args.model) as source:
         compiled = _compiled(args, source)
-    compiled.save(args.output, engine_weights=not args.no_engine_weights)
+    if args.output is not None:
+        compiled.save(args.output, engine_weights=not args.no_engine_weights)
+    if args.pt2 is not None:
+        compiled.save_pt2(args.pt2)
     stats, size = compiled.stats, sum(map(len, compiled.engines.values()))
     phases = ", ".join(
         f"{key.removesuffix('_seconds')} {s:.1f} s" for key, s in stats.items() if "_seconds" in key
@@ -113,7 +135,20 @@ def _compile(args: argparse.Namespace) -> int:
     print(
         f"Built {stats['built']} engine(s) and took {stats['cached']} from the cache: {size / 1e6:.1f} MB ({phases})."
     )
-    print(f"Saved to {args.output}")
+    print(f"Saved to {' and '.join(filter(None, (args.output, args.pt2)))}")
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    from trtsplit.converters.torch_trt import host
+    from trtsplit.tools.cli.models import import_module
+
+    check_pt2_destination(Path(args.pt2))
+    with contextlib.redirect_stdout(sys.stderr), host.session():
+        for place in args.imports:
+            import_module(place)
+    trtsplit.load(args.folder).save_pt2(args.pt2)
+    print(f"Saved to {args.pt2}")
     return 0
 
 

@@ -67,13 +67,13 @@ class Mover:
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), home)
         # Export hands an op that writes, or has another effect, to a wrapper as one of its first arguments.
         ops = [op for op in (node.target, *node.args[:2]) if isinstance(op, private.OpOverload)]
-        if ops and self._needs_cpu(ops[0]):
+        if ops and self.needs_cpu(ops[0]):
             with node.graph.inserting_before(node):
                 call = node.graph.call_function(_CpuCall(node.target, self.device), node.args, node.kwargs)
             node.replace_all_uses_with(call)
             node.graph.erase_node(node)
 
-    def _needs_cpu(self, op: Any) -> bool:
+    def needs_cpu(self, op: Any) -> bool:
         if private.has_kernel(op, "CUDA"):
             return False
         if any(private.has_kernel(op, key) for key in _ANY_DEVICE):

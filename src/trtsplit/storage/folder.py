@@ -16,6 +16,7 @@ from trtsplit.partitioners.plan import Plan
 from trtsplit.runtime.parts import Parts
 from trtsplit.storage import graph_json as codec
 from trtsplit.storage import manifest as files
+from trtsplit.storage.bindings import describe_bindings
 from trtsplit.storage.description import assemble, describe
 from trtsplit.storage.weights_file import WeightsFile, write_weights
 
@@ -32,6 +33,7 @@ def save(parts: Parts, folder: str | os.PathLike[str], engine_weights: bool) -> 
                 file.writelines(pieces(engine.data))
         (temporary / files.PLAN).write_text(parts.plan.to_json())
         (temporary / files.GRAPH).write_text(json.dumps(description))
+        (temporary / files.BINDINGS).write_text(json.dumps(describe_bindings(parts), indent=1) + "\n")
         write_weights(tensors, temporary / files.WEIGHTS)
         files.write_manifest(
             temporary,

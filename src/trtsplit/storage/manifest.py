@@ -25,9 +25,10 @@ from trtsplit.partitioners.plan import Plan
 FORMAT = "trtsplit-folder"
 VERSION = 2
 MANIFEST, PLAN, GRAPH, WEIGHTS = "manifest.json", "plan.json", "graph.json", "weights.safetensors"
+BINDINGS = "bindings.json"
 MAX_MANIFEST_BYTES = 64 << 20
 _OUR_FILES = re.compile(
-    r"manifest\.json|plan\.json|graph\.json|weights\.safetensors"
+    r"manifest\.json|plan\.json|graph\.json|bindings\.json|weights\.safetensors"
     r"|(\w+\.(true|false|condition|body)\.)*_run_on_acc_\d+\.engine"
 )
 _ABANDONED_AFTER = 24 * 3600  # seconds until a temporary folder counts as a killed save's
@@ -189,6 +190,13 @@ def check_destination(folder: Path) -> None:
         raise FolderError(
             f"Won't replace {folder}: {problem}. Choose a new folder, or delete this one yourself."
         )
+
+
+def check_pt2_destination(file: Path) -> None:
+    if file.suffix != ".pt2":
+        raise FolderError(f"Can't save to {file}: torch wants a name that ends in .pt2.")
+    if file.exists() and not file.is_file():
+        raise FolderError(f"Can't save to {file}: it is not a file.")
 
 
 @contextlib.contextmanager
