@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from trtsplit.common import torch_private as private
-from trtsplit.converters.engines.engine import Engine
 from trtsplit.converters.torch_trt import host, internals, runtime
 
 with host.session():
@@ -25,7 +24,7 @@ ENGINE_CLASS = "__torch__.torch.classes.tensorrt.Engine"
 
 def stored_engine(
     name: str,
-    engine: Engine,
+    engine: Any,
     inputs: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
     device: torch.device,
@@ -34,7 +33,8 @@ def stored_engine(
 ) -> Any:
     """An object that is pickled with no GPU, and unpickled as a live engine of Torch-TensorRT's runtime.
 
-    ``inputs`` and ``outputs`` are fake tensors for the bindings, and ``flags`` the runtime settings that are on.
+    ``engine`` is an ``engines.engine.Engine``. ``inputs`` and ``outputs`` are fake tensors for its bindings,
+    and ``flags`` the runtime settings that are on.
     """
     with host.session() as torch_tensorrt:
         settings = internals.CompilationSettings(

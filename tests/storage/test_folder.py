@@ -27,7 +27,14 @@ from trtsplit.storage.weights_file import WeightsFile, write_weights
 
 X = (rnd(4, 4),)
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-FILES = ["manifest.json", "plan.json", "graph.json", "weights.safetensors", "_run_on_acc_0.engine"]
+FILES = [
+    "manifest.json",
+    "plan.json",
+    "graph.json",
+    "bindings.json",
+    "weights.safetensors",
+    "_run_on_acc_0.engine",
+]
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="describes a host without CUDA")
 
 

@@ -36,6 +36,10 @@ def build(model, args=None, dynamic=None, **settings):
     )
 
 
+def mostly_slow(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 @pytest.fixture
 def saved(opened, tmp_path):
     def save(compiled, source=None):
@@ -130,7 +134,9 @@ def test_values_and_limits(two, saved, source, tmp_path):
 
 
 @on_networks_and_engines
-@pytest.mark.parametrize("name", BOUNDARIES)
+@pytest.mark.parametrize(
+    "name", mostly_slow(BOUNDARIES, "detector", "empty_batch", "offset_view_between_engines")
+)
 def test_boundaries(saved, name):
     model, args, dynamic, calls = BOUNDARIES[name]()
     exported = isinstance(model, torch.export.ExportedProgram)
@@ -144,17 +150,13 @@ def test_boundaries(saved, name):
                 assert_same(loaded(*call), (model.module() if exported else model)(*call), **CLOSE)
 
 
-QUICK = ("input_mutation_returned", "symint_crossed", "item_float", "odd_outputs", "autocast_and_no_grad")
+# The others are plain FX graphs, or draw random numbers, which differ on a GPU.
+MODELS = [name for name in CASES if not name.startswith(("raw_", "rng_"))]
 
 
 @on_networks_and_engines
 @pytest.mark.parametrize(
-    "name",
-    [
-        name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
-        for name in CASES
-        if not name.startswith(("raw_", "rng_"))  # plain FX graphs; and the GPU draws other numbers
-    ],
+    "name", mostly_slow(MODELS, "input_mutation_returned", "symint_crossed", "odd_outputs")
 )
 def test_cases(saved, name):
     model, args, dynamic, forced, block = CASES[name]()

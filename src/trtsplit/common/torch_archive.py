@@ -98,7 +98,7 @@ def save(program: ExportedProgram, file: IO[bytes], places: Mapping[str, torch.d
     torch records the device that a weight is on now, and this host may have no GPU.
     """
     devices = {id(program.state_dict[name]): device for name, device in places.items()}
-    describe = _package.serialize_tensor_meta  # type: ignore[attr-defined]
+    describe = _package.serialize_tensor_meta
 
     def placed(tensor: torch.Tensor) -> Any:
         meta = describe(tensor)

@@ -78,10 +78,10 @@ def _engine(parts: Parts, name: str, plan: Plan, segment: Segment, twin: fx.Grap
         if output == len(outputs):
             outputs.append(_binding(f"output{output}", plan, segment.inputs[source]))
         outputs[output].update(shape=inputs[source]["shape"], written_into=f"input{source}")
-    for output, dims in zip(outputs, engine.padded):
+    for result, dims in zip(outputs, engine.padded):
         if dims:
-            output["shape"] = [_one_more(n) if dim in dims else n for dim, n in enumerate(output["shape"])]
-            output["padded"] = list(dims)
+            result["shape"] = [_one_more(n) if dim in dims else n for dim, n in enumerate(result["shape"])]
+            result["padded"] = list(dims)
     return {
         "file": f"{name}.engine",
         "requires_output_allocator": engine.requires_output_allocator,

@@ -92,7 +92,8 @@ def _program(parts: Parts) -> tuple[ExportedProgram, dict[str, torch.device]]:
     results = [w.to(x, CPU) if i in plan.on_cpu.outputs else x for i, x in enumerate(results)]
     gm = w.finish(tuple(results))
 
-    described, weights, places, constants = {}, {}, {}, {}
+    weights: dict[str, torch.Tensor] = {}
+    described, places, constants = {}, {}, {}
     for node in inputs:
         fixed = not isinstance(value_of(node), torch.Tensor | torch.SymInt)
         argument = specs.ConstantArgument(node.name, value_of(node)) if fixed else _argument(node)

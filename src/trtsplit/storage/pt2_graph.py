@@ -117,7 +117,7 @@ class Writer:
             if node in copies:
                 continue
             arguments: Any = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            args, kwargs = fx.node.map_aggregate(arguments, self._at_home)  # type: ignore[misc]
+            args, kwargs = fx.node.map_aggregate(arguments, self._at_home)
             if node.op == "call_function" and node.target not in private.MODE_SWITCHES:
                 copies[node] = self._function(node, args, kwargs)
                 continue
@@ -165,9 +165,11 @@ class Writer:
 
     def _infer(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         op = for_shapes(node.target)
-        args, kwargs = fx.map_arg(
-            (args, kwargs), lambda n: self._bodies[str(n.target)] if n.op == "get_attr" else n.meta["val"]
-        )  # type: ignore[misc]
+
+        def value(used: fx.Node) -> Any:
+            return self._bodies[str(used.target)] if used.op == "get_attr" else used.meta["val"]
+
+        args, kwargs = fx.map_arg((args, kwargs), value)
         try:
             try:
                 with self.shapes.inferring():
