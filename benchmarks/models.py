@@ -28,13 +28,13 @@ class Speech(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.conv = torch.nn.Conv1d(129, 64, 3)
+        self.conv = torch.nn.Conv1d(1025, 64, 3)
         self.gru = torch.nn.GRU(64, 64, batch_first=True)
         self.head = torch.nn.Linear(64, 30)
-        self.register_buffer("window", torch.hann_window(256))
+        self.register_buffer("window", torch.hann_window(2048))
 
     def forward(self, audio):
-        spectrum = torch.stft(audio, 256, window=self.window, return_complex=True).abs().log1p()
+        spectrum = torch.stft(audio, 2048, window=self.window, return_complex=True).abs().log1p()
         return self.head(self.gru(self.conv(spectrum).relu().transpose(1, 2))[0]).log_softmax(-1)
 
 
@@ -104,7 +104,7 @@ FORCED = {
 }
 
 NATURAL = {
-    "speech": lambda: (Speech().eval(), (torch.randn(1, 2000),)),
+    "speech": lambda: (Speech().eval(), (torch.randn(1, 16000),)),
     "mixtral": lambda: decoder("mixtral", 2),
     "nfnet": lambda: from_timm("eca_nfnet_l0"),
     "volo": lambda: from_timm("volo_d1_224"),

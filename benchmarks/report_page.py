@@ -27,7 +27,9 @@ MOST_BYTES, MOST_SECONDS = 10_000_000, 3.0
 
 aten = torch.ops.aten
 SUPPORTED = [aten.relu.default, aten.tanh.default, aten.neg.default, aten.abs.default, aten.exp.default]
-REFUSED = [getattr(aten, name).default for name in ("erfinv", "digamma", "lgamma", "i0", "sinc", "erfc")]
+REFUSED = [
+    getattr(aten, name).default for name in ("erfinv", "digamma", "lgamma", "i0", "sinc", "special_i0e")
+]
 
 
 def make_plan(nodes: int, irregular: bool) -> trtsplit.Plan:

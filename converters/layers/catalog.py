@@ -17,10 +17,15 @@ from trtsplit.converters.layers import (  # noqa: F401
     functions,
     indexing,
     norms,
+    overlaps,
     products,
+    quantization,
     recurrent,
     reductions,
+    scans,
+    selecting,
     slicing,
+    special,
     windows,
 )
 from trtsplit.converters.layers.table import convert, find, is_built_in

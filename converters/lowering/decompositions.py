@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from trtsplit.converters.healing.rules.builtin import attention
 from trtsplit.converters.healing.rules.indexing import write_slice
 from trtsplit.converters.healing.sandbox import composite_kernel, mutates
+from trtsplit.converters.lowering.fourier import istft
 from trtsplit.partitioners.plan import EDITION
 
 __all__ = ["corrected"]
@@ -32,6 +33,8 @@ def corrected(table: dict[Any, Decomposition], edition: int = EDITION) -> dict[A
         if op not in _DROPPED and not (mutates(op) and fn.__module__.startswith("torch_tensorrt"))
     }
     fixed = {**_ADDED, **fixed}
+    if edition > 1:
+        fixed[aten.istft.default] = istft
     for op, guard in (_GUARDED if edition == 1 else _GUARDED | _GUARDED_SINCE_2).items():
         if op in fixed:
             fixed[op] = guard(fixed[op])
@@ -178,6 +181,16 @@ def _counted_forward(inner: Decomposition) -> Decomposition:
     return decompose
 
 
+def _unfold_backward(stock: Decomposition) -> Decomposition:
+    """Stock takes a few ops for each point of a frame. Along the last dimension we have a converter."""
+
+    def decompose(x: Tensor, sizes: Sequence[int], dim: int, size: int, step: int) -> Any:
+        is_last = bool(sizes) and dim in (-1, len(sizes) - 1)
+        return NotImplemented if is_last else stock(x, sizes, dim, size, step)
+
+    return decompose
+
+
 _REPLACED: dict[Any, Decomposition] = {
     aten._log_softmax.default: _log_softmax,
     torch.ops.prims.var.default: _var,
@@ -189,6 +202,7 @@ _REPLACED: dict[Any, Decomposition] = {
 _ADDED: dict[Any, Decomposition] = {aten.copy.default: _copy, aten.slice_scatter.default: _slice_scatter}
 _GUARDED = {aten.instance_norm.default: _instance_norm, aten.masked_scatter.default: _masked_scatter}
 _GUARDED_SINCE_2 = {
+    aten.unfold_backward.default: _unfold_backward,
     aten.index_fill.int_Scalar: _index_fill,
     aten.index_fill.int_Tensor: _index_fill,
     aten.slice_scatter.default: _counted_forward,

@@ -33,7 +33,7 @@ _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.defau
 
 def must_stay(node: fx.Node, traits: Traits) -> bool:
     """Whether ``node`` stays in the graph though its inputs are constant. All that reads it stays too."""
-    keeps_quantized = traits.quantizes and traits.name.startswith(("tensorrt.", "torchao"))
+    keeps_quantized = traits.quantizes and traits.name.startswith(("tensorrt.", "torchao", "trtsplit."))
     return keeps_quantized or bool(node.meta.get(NO_FOLD_KEY))
 
 

@@ -12,7 +12,16 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
-from trtsplit.converters.lowering import bodies, folding, passes, recurrent, shielding, splicing
+from trtsplit.converters.lowering import (
+    bodies,
+    folding,
+    fourier,
+    passes,
+    quantized,
+    recurrent,
+    shielding,
+    splicing,
+)
 from trtsplit.converters.lowering.decompositions import corrected
 from trtsplit.converters.lowering.templates import Declined
 from trtsplit.converters.lowering.writes import write_in_place
@@ -20,7 +29,7 @@ from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt import lowering as stock
 from trtsplit.errors import BuildError, ModelError, summary
 from trtsplit.partitioners.analysis import selectors
-from trtsplit.partitioners.analysis.bodies import holders
+from trtsplit.partitioners.analysis.bodies import graphs_in, holders
 from trtsplit.partitioners.analysis.op_traits import TraitsCache, traits_of
 from trtsplit.partitioners.placement.options import Options
 from trtsplit.partitioners.plan import EDITION
@@ -95,11 +104,16 @@ def lower(
         edition == 1,
     )
 
+    for graph in graphs_in(source) if not first_edition else ():
+        if fourier.transforms_in(graph):
+            fourier.as_products(graph, _forced(graph, options))
     steps, fold = passes.chosen(source, skip), passes.Folding()
     doubt = first_edition or passes.reading_weights(steps, settings)
     if not first_edition:
         if _BODIES not in skip:
             source = _lower_bodies(source, steps, settings, options, skipped)
+        if quantized.is_present(source):
+            quantized.keep(source, _forced(source, options))
         steps = [fold if step is stock.FOLD_PASS else step for step in steps]
     gm = _run_passes(source, steps, settings, options, skipped)
     recurrent.reveal(gm)

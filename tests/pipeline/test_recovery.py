@@ -150,7 +150,8 @@ def test_a_throwing_pass_is_skipped_from_an_undamaged_graph():
     ("fn", "in_pytorch"),
     [
         (lambda x: torch.view_as_real(torch.view_as_complex(x.sin().view(4, 2, 2)) * (1 + 2j)).cos(), False),
-        (lambda x: torch.fft.fftn(x.sin()).real.cos(), True),
+        (lambda x: torch.fft.fftn(x.sin()).real.cos(), False),
+        (lambda x: torch.fft.fft(x.sin(), 2048).real.cos(), True),
         (lambda x: torch.complex(x.sin(), x) * 2, True),
     ],
 )

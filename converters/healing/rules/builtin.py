@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtsplit.common.quantized_ops import DEQUANTIZE, dequantized
 from trtsplit.converters.healing.rules import indexing, pooling
 from trtsplit.converters.healing.rules.prims import TO_ATEN
 
@@ -124,6 +125,7 @@ def _table() -> dict[Any, tuple[str, Callable[..., Any]]]:
     rules: dict[Any, tuple[str, Callable[..., Any]]] = {
         aten.scaled_dot_product_attention.default: ("attention", attention),
         aten._scaled_dot_product_flash_attention_for_cpu.default: ("attention", _cpu_attention),
+        DEQUANTIZE: ("dequantize", dequantized),
         aten.col2im.default: ("fold", pooling.fold),
         aten.floor_divide.default: ("floor_divide", floor_divide),
         aten.floor_divide.Scalar: ("floor_divide", floor_divide),

@@ -13,6 +13,7 @@ from trtsplit.common import torch_export
 from trtsplit.common import torch_private as private
 from trtsplit.common.process import exclusive, paused_gc
 from trtsplit.common.torch_bodies import failed_in_a_body, traced_with_sources
+from trtsplit.common.torch_subclasses import with_plain_weights
 from trtsplit.converters.lowering import recurrent
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import ModelError, SettingsError, summary
@@ -25,7 +26,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
             raise SettingsError(
                 "An ExportedProgram's shapes are fixed: give dynamic_shapes to torch.export.export."
             )
-        return with_plain_buffers(model)
+        return with_plain_buffers(with_plain_weights(model))
     if not isinstance(model, nn.Module):
         raise ModelError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
     if args is None and not kwargs:
@@ -37,7 +38,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         with exclusive(), paused_gc(), recurrent.kept_whole(model), traced_with_sources(model):
             program = torch_export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
         recurrent.reveal(program.graph_module)
-        return with_plain_buffers(program)
+        return with_plain_buffers(with_plain_weights(program))
     except ModelError:
         raise
     except Exception as error:

@@ -8,6 +8,8 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from trtsplit.converters.lowering.shielding import is_complex
+
 
 def origin_keys(graph: fx.Graph) -> dict[str, str]:
     """Names for an exported graph's tensors, like ``aten.add.Tensor#3``, that dynamic shapes don't shift."""
@@ -30,4 +32,7 @@ def find_origins(program: ExportedProgram, gm: fx.GraphModule) -> dict[str, str]
             sources = sources[0].from_node
         if sources and sources[0].name in keys:
             last[keys[sources[0].name]] = node.name
-    return {name: key for key, name in last.items()}
+    # Lowering may have taken a complex result apart, and neither of its parts stands for it.
+    whole = {node.name for node in gm.graph.nodes if is_complex(node)}
+    parted = {keys[node.name] for node in program.graph.nodes if node.name in keys and is_complex(node)}
+    return {name: key for key, name in last.items() if key not in parted or name in whole}

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from trtsplit.common import quantized_ops  # noqa: F401 (a saved graph may call them)
 from trtsplit.common import torch_private as private
 from trtsplit.common.cache_ops import position_sources
 from trtsplit.common.torch_private import pytree
