@@ -23,6 +23,7 @@ from trtsplit.converters.lowering import (
     splicing,
 )
 from trtsplit.converters.lowering.decompositions import corrected
+from trtsplit.converters.lowering.editing import drop_unread
 from trtsplit.converters.lowering.templates import Declined
 from trtsplit.converters.lowering.writes import write_in_place
 from trtsplit.converters.torch_trt import internals
@@ -106,14 +107,14 @@ def lower(
 
     for graph in graphs_in(source) if not first_edition else ():
         if fourier.transforms_in(graph):
-            fourier.as_products(graph, _forced(graph, options))
+            _rewrite("fourier", fourier.as_products, graph, options, skipped)
     steps, fold = passes.chosen(source, skip), passes.Folding()
     doubt = first_edition or passes.reading_weights(steps, settings)
     if not first_edition:
         if _BODIES not in skip:
             source = _lower_bodies(source, steps, settings, options, skipped)
         if quantized.is_present(source):
-            quantized.keep(source, _forced(source, options))
+            _rewrite("quantization", quantized.keep, source, options, skipped)
         steps = [fold if step is stock.FOLD_PASS else step for step in steps]
     gm = _run_passes(source, steps, settings, options, skipped)
     recurrent.reveal(gm)
@@ -137,6 +138,15 @@ def lower(
 def _failed(name: str, error: BaseException) -> Recovered:
     log.debug("The lowering pass %s failed:", name, exc_info=error)
     return Recovered("lowering", name, summary(error), "skipped")
+
+
+def _rewrite(name: str, step: Any, gm: fx.GraphModule, options: Options, skipped: list[Recovered]) -> None:
+    """Such a step swaps one value at a time for an equal one, so the graph is right wherever it stops."""
+    try:
+        step(gm, _forced(gm, options))
+    except Exception as error:
+        skipped.append(_failed(name, error))
+        drop_unread(gm)
 
 
 def _prepare(program: ExportedProgram, settings: Any, skipped: list[Recovered]) -> ExportedProgram:

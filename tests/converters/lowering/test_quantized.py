@@ -51,6 +51,21 @@ CASES = {
     "unsigned": linear(lambda m: (m.w.float() - 128) * m.s, dtype=torch.uint8),
     "groups": linear(lambda m: (m.w.view(32, 4, 16).float() * m.s).view(32, 64), scales=(32, 4, 1)),
     "groups_down": linear(lambda m: (m.w.view(4, 8, 64) * m.s).view(32, 64), scales=(4, 1, 64)),
+    "pt2e_groups": linear(
+        lambda m: pt2e.dequantize_per_channel_group(m.w, m.s, m.z, -128, 127, torch.int8, 16, torch.float32),
+        scales=(32, 4),
+    ),
+    "packed_product": Case(
+        weighted(lambda m, x: torch.ops.aten._weight_int8pack_mm(x, m.w, m.s), scales=(32,)),
+        (X,),
+        tolerance=CLOSE,
+    ),
+    "bfloat16": Case(
+        weighted(lambda m, x: F.linear(x, m.w.bfloat16() * m.s), scale_dtype=torch.bfloat16),
+        (X.bfloat16(),),
+        [{0: torch.export.Dim("batch", max=8)}],
+        tolerance={"rtol": 2e-2, "atol": 2e-2},
+    ),
     "scale_after": Case(weighted(lambda m, x: x @ m.w.t().float() * m.s.t()), (X,), tolerance=CLOSE),
     "embedding": Case(weighted(lambda m, i: m.w[i].float() * m.s[i]), (torch.tensor([[3, 31]]),)),
     "convolution": Case(weighted(lambda m, x: F.conv2d(x, m.w * m.s), **KERNEL), (IMAGE,), tolerance=CLOSE),

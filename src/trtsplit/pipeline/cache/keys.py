@@ -123,7 +123,7 @@ def _graph(gm: fx.GraphModule, ops: dict[Any, str]) -> Iterator[Any]:
 def _op(op: Any) -> str:
     if not isinstance(op, private.OpOverload) or op.namespace in ("aten", "prims"):
         return private.qualified_name(op)
-    if private.is_composite(op):
+    if private.is_composite(op) and str(op) != "torchao.dequantize_affine.default":  # that one stays whole
         raise Uncacheable(f"lowering runs the code of the custom op {op}")
     return f"{private.schema(op)}{op.tags}{private.has_side_effect(op)}"
 
