@@ -24,7 +24,7 @@ def test_no_network_is_wrong(parts):
 def test_it_finds_the_faults_of_stocks_converters():
     x = torch.tensor([2**24 + 1, 3])
     samples = [
-        Sample("cumsum", "int64", torch.cumsum, (x, 0), {}),
+        Sample("expm1", "float32", torch.expm1, (torch.tensor([1e-9]),), {}, scale=0.0),
         Sample("abs", "int64", torch.abs, (x,), {}),
         Sample(
             "index_put", "int64", torch.index_put, (x, [torch.tensor([-1])], x[:1]), {}
