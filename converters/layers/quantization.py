@@ -8,7 +8,7 @@ from torch import Tensor
 from trtsplit.common.quantized_ops import DEQUANTIZE, QUANTIZE
 from trtsplit.converters.layers.table import converter
 from trtsplit.converters.layers.toolkit import Layers, Value, rank
-from trtsplit.converters.torch_trt.internals import trt
+from trtsplit.converters.torch_trt.internals import get_trt_tensor, trt
 
 
 @converter(QUANTIZE)
@@ -23,7 +23,11 @@ def dequantize(net: Layers, x: Value, scale: Value, zero: Value, axis: int) -> V
         zero = None
     is_plain = zero is None and isinstance(scale, Tensor) and bool(((scale > 0) & scale.isfinite()).all())
     factor = net.tensor(scale if is_plain else 1.0, net.dtype)
-    layer = net.trt.add_dequantize(net.tensor(x), factor, factor.dtype)
+    if isinstance(x, Tensor):  # unless it is told this type, Torch-TensorRT 2.15 makes an int32 constant
+        x = get_trt_tensor(
+            net.ctx, x.detach().cpu().contiguous(), net.name(), target_quantized_type=trt.DataType.INT8
+        )
+    layer = net.trt.add_dequantize(x, factor, factor.dtype)
     layer.axis = axis
     result = net.out(layer)
     if is_plain:

@@ -98,7 +98,7 @@ def test_the_engine_takes_a_byte_for_each_weight():
     model = nn.Sequential(
         *(weighted(lambda m, x: F.linear(x, m.w.half() * m.s).relu(), **how) for _ in range(2))
     )
-    compiled = trtsplit.compile(model, (torch.ones(2, 1024).half(),), cache_dir=None)
+    compiled = trtsplit.compile(model, (torch.ones(2, 1024).half(),), min_block_size=1, cache_dir=None)
     (engine,) = compiled.engines.values()
     assert 2 << 20 < len(engine) < 2.5 * (1 << 20)
     assert not compiled.plan.recovered and not compiled.plan.unchecked
