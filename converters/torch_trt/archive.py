@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.process import quiet
 from trtsplit.converters.torch_trt import host, internals, runtime
 
-with host.session():
+with host.session(), quiet(logging.WARNING):  # they use names that torch has deprecated
     _layout, _engines, _modules = (
         importlib.import_module(f"torch_tensorrt.dynamo.runtime.{name}")
         for name in ("_serialized_engine_layout", "_TRTEngine", "_TorchTensorRTModule")

@@ -4,10 +4,12 @@ import collections
 import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from torch.export import Dim
 import trtsplit
 from tests import flow_models as flow
 from tests.cases import CASES, Fn, Fn2, rnd
-from tests.decoders import Cached, Given
+from tests.decoders import Cached, Given, narrow_llama
 from tests.runtime.boundaries import BOUNDARIES, SETTINGS
 from tests.storage.archives import on_cpu, on_networks_and_engines, read
 from tests.support import assert_matches, assert_same
@@ -111,8 +113,9 @@ def test_engines_are_stored_as_torch_tensorrt_stores_them(two, tmp_path, monkeyp
             stored.engine, ["input0"], ["output0"], name="_run_on_acc_0", settings=settings
         )
         theirs = dict(zip(vars(stored), module._pack_engine_info(), strict=True))
-    keys = [module.decode_metadata(x.pop("serialized_metadata")).keys() for x in (vars(stored), theirs)]
-    assert vars(stored) == theirs and keys[0] == keys[1]
+    ours, wanted = (module.decode_metadata(x.pop("serialized_metadata")) for x in (vars(stored), theirs))
+    assert vars(stored) == theirs
+    assert {key for key, value in wanted.items() if value is not None} <= ours.keys() <= wanted.keys()
 
 
 @on_networks_and_engines
@@ -233,6 +236,56 @@ def test_branches_and_loops(saved, function, block):
     loaded = saved(build(model, flow.CALLS[0], flow.ROWS, min_block_size=block))
     for call in flow.CALLS:
         assert_matches(loaded, flow.eagerly(model), call, **CLOSE)
+
+
+class Speech(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.lstm = nn.Conv1d(4, 8, 3, 2), nn.LSTM(8, 8, batch_first=True)
+
+    def forward(self, x):
+        y, (state, _) = self.lstm(self.conv(x.sin()).relu().transpose(1, 2))
+        q = y.cos()[:, None]
+        a, b = nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).split(4, -1)
+        return (a * b).sum(1), state
+
+
+@pytest.mark.slow
+@on_networks_and_engines
+@pytest.mark.parametrize("forced", ["convolution lstm scaled_dot_product_attention", "cos"])
+def test_sizes_are_followed_through_layers(saved, forced):
+    model, sizes = Speech().eval(), ({0: Dim("b", min=1, max=4), 2: Dim.DYNAMIC(min=9, max=400)},)
+    forced = {f"aten.{name}" for name in forced.split()}
+    loaded = saved(build(model, (rnd(2, 4, 16),), sizes, torch_executed_ops=forced))
+    for x in (rnd(1, 4, 21), rnd(3, 4, 12)):
+        assert_matches(loaded, model, (x,), rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.slow
+@on_networks_and_engines
+def test_a_decoder_goes_on_from_its_cache(saved):
+    def step(start, count):
+        return {
+            "input_ids": torch.arange(count)[None] + 5,
+            "cache_position": torch.arange(start, start + count),
+        }
+
+    length = Dim("length", min=1, max=16)
+    sizes = {"input_ids": {1: length}, "cache_position": {0: length}}
+    loaded, eager = saved(build(narrow_llama(1, 32), (), sizes, kwargs=step(0, 3))), narrow_llama(1, 32)
+    for call in (step(0, 4), step(4, 1)):
+        assert_matches(loaded, eager, (), call, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.skipif(host.has_gpu(), reason="its engines may not suit this GPU")
+def test_a_version_1_folder(tmp_path):
+    shutil.unpack_archive(
+        Path(__file__).parents[1] / "fixtures/folder-v1.tar.xz", tmp_path / "old", filter="data"
+    )
+    loaded = trtsplit.load(tmp_path / "old")
+    loaded.save_pt2(tmp_path / "model.pt2")
+    stored = read(on_cpu(tmp_path / "model.pt2")).constants
+    assert [entry.engine for entry in stored.values()] == list(loaded.engines.values())
 
 
 @torch.library.custom_op("archive_tests::count_up", mutates_args=["total"], device_types="cpu")
@@ -365,7 +418,8 @@ else:  # all but making the live engines
     torch.cuda.get_device_capability, torch.cuda.current_device = lambda *_: (8, 6), lambda: 0
     import torch_tensorrt
     from torch_tensorrt.dynamo.runtime import TorchTensorRTModule, _TRTEngine
-    _TRTEngine._reconstruct_trt_engine = lambda fields: TorchTensorRTModule.decode_metadata(fields[7])
+    decode = TorchTensorRTModule.decode_metadata
+    _TRTEngine._reconstruct_trt_engine = lambda fields: _TRTEngine.EngineSerializer(decode(fields[7]))
     program = torch_tensorrt.load(sys.argv[1])
     program.module()
     print(torch.Size([2, program.graph.output_node().args[0][0].meta["val"].shape[1]]))

@@ -55,7 +55,7 @@ def save(parts: Parts, file: str | os.PathLike[str]) -> None:
     except Exception as error:
         why = error if isinstance(error, FolderError) else f"torch can't write it ({summary(error)})."
         raise FolderError(
-            f"This model can't be saved as a .pt2: {why} compiled.save(folder) has no such limit."
+            f"This model can't be saved as a .pt2: {why} Try compiled.save(folder) instead."
         ) from error
     finally:
         if temporary.exists():
