@@ -180,9 +180,9 @@ class Writer:
                     return self.shapes.moved(op(*args, **kwargs), self.device)
         except Exception as error:
             log.debug("The shape of %s is taken from the Plan:", node.name, exc_info=True)
-            if (value := self.stated(node.name)) is None:
+            if (stated := self.stated(node.name)) is None:
                 raise FolderError(f"the shape of {node.name} can't be found ({summary(error)}).") from error
-            return value
+            return stated
 
     def _cache_write(self, op: Any, cache: fx.Node, values: fx.Node, dim: int, *where: Any) -> fx.Node:
         if op is WRITE_RUN:
