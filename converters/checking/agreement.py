@@ -47,11 +47,20 @@ class NotComparable(Exception):
 
 
 def difference(
-    piece: Piece, inputs: Sequence[Any], eager: Mapping[fx.Node, Any], actual: Sequence[torch.Tensor]
+    piece: Piece,
+    inputs: Sequence[Any],
+    eager: Mapping[fx.Node, Any],
+    actual: Sequence[torch.Tensor],
+    lenient: bool = False,
 ) -> str:
-    """How ``actual`` differs from the results in ``eager``, which has each node's value; empty if it doesn't."""
+    """How ``actual`` differs from the results in ``eager``, which has each node's value; empty if it doesn't.
+
+    ``lenient`` allows the rounding of the next coarser dtype, for inputs that amplify it.
+    """
     dtypes = {node.meta["val"].dtype for node in piece.tensors()}
     coarsest = max(dtypes & _TOLERANCE.keys(), key=_TOLERANCE.__getitem__, default=torch.float32)
+    if lenient:
+        coarsest = torch.float16 if coarsest == torch.float32 else torch.bfloat16
     says_something = False
     for result, got in zip(piece.results, actual):
         wanted = eager[result].cpu()

@@ -79,6 +79,9 @@ class Calls:
                 return "" if catalog.is_built_in(converter) else f"user {number}"
         return ""
 
+    def is_users(self, node: fx.Node) -> bool:
+        return node.op == "call_function" and self.route(node).startswith("user")
+
     def functions(self, node: fx.Node) -> list[Any]:
         """The user's own code that a verdict on ``node`` depends on."""
         registered = [c for c in self._registered(node.target) if not catalog.is_built_in(c)]

@@ -240,7 +240,8 @@ class _GraphCheck:
             rewrites[copy] = found
         if rewrites:
             module, _ = healer.apply(module, rewrites)
-        return Trial(piece, module, sizes.profile, points, reach).run(
+        is_users = any(map(self.calls.is_users, module.graph.nodes))
+        return Trial(piece, module, sizes.profile, points, reach, is_users).run(
             self.checker.settings, self.checker.as_stock
         )
 

@@ -28,6 +28,11 @@ ORDINARY = "ordinary"
 WIDE = "wide"
 #: For an op that takes neither of those: floats in (0, 1), and integers that are 0 or 1, or all 0.
 TAME, ZEROS = "tame", "zeros"
+#: For a user's converter, which nothing else has tested: a few large values, small ones, and negative ones.
+EXTREMES = OUTLIERS, SMALL, NEGATIVE = "outliers", "small", "negative"
+
+#: exp overflows past 88 in float32 and past 11 in float16, and a square past 256 in float16.
+_OUTLIERS = (-8, 8, -20, 20, -100, 100, -300, 300)
 
 
 def _words(text: str) -> frozenset[str]:
@@ -42,6 +47,7 @@ _DIVISIONS = _words("div true_divide floor_divide remainder fmod")
 _PRODUCTS = _words("prod cumprod")
 _NOT_FINITE = _words("isnan isinf isfinite isposinf isneginf nan_to_num")
 _SOFTMAXES = _words("softmax log_softmax safe_softmax logsumexp")
+_SELECTING = _words("where masked_fill")
 _SORTED_ARGUMENTS = _words("sorted_sequence boundaries offsets")
 #: Large integers would overflow these.
 _MULTIPLYING = _PRODUCTS | _words("pow mm bmm matmul addmm dot mv square lshift bitwise_left_shift addcmul")
@@ -122,7 +128,9 @@ class Sampler:
             return values * 0.7
         if use.is_attention_mask:
             return values.masked_fill(~self._mask(use, shape), -math.inf) if wide else values
-        if not wide:
+        if self.kind in EXTREMES:
+            self._make_extreme(use, flat)
+        elif not wide:
             ties = flat[(self.seed + 1) % 3 :: 3]
             ties.mul_(2).round_().div_(2).add_(0.0)  # with no negative zero
             self._plant(flat, use.literals())
@@ -139,6 +147,31 @@ class Sampler:
         if use.is_divisor:
             return torch.where(values.abs() < 0.01, 1.5, values)
         return values
+
+    def _make_extreme(self, use: _Use, flat: torch.Tensor) -> None:
+        """Only in operands shaped like the first: an op of the user's may read others as coordinates, unchecked."""
+        alike = [node for node in self.piece.inputs if self._is_like_first(node)]
+        if use.node not in alike or use.name == "exponent" or not flat.numel():
+            return
+        if self.kind == NEGATIVE:
+            flat.abs_().add_(0.5).neg_()
+        elif self.kind == SMALL:
+            flat /= 32 if use.dtype == torch.float16 else 256
+            self._plant(flat, [0])
+        elif use.node is alike[self.seed % len(alike)]:  # one at a time, or their products would be absurd
+            outliers = [*_OUTLIERS, *[-math.inf] * 8 * (use.word in _SELECTING)]
+            for place, value in zip(self._whole(0, flat.numel() - 1, [len(outliers)]), outliers):
+                flat[place] = value
+
+    def _is_like_first(self, node: fx.Node) -> bool:
+        shapes = [str(value.shape) for value in map(tensor_of, self.piece.inputs) if value is not None]
+        return tensor_of(node) is not None and str(node.meta["val"].shape) in shapes[:1]
+
+    def _is_integer_arithmetic(self) -> bool:
+        """Whether all tensors of the piece have one shape, and it reads only integers. Then none is an index."""
+        return all(map(self._is_like_first, self.piece.tensors())) and not any(
+            value is not None and value.is_floating_point() for value in map(tensor_of, self.piece.inputs)
+        )
 
     def _plant(self, flat: torch.Tensor, planted: list[Any]) -> None:
         """Put each of ``planted`` somewhere in ``flat``, leaving at least half as it is."""
@@ -183,7 +216,8 @@ class Sampler:
         reach, word = self._reach(use), use.word
         if self.kind in (TAME, ZEROS):
             return self._whole(0, self.kind == TAME, shape)
-        if not word and not use.is_pointwise:  # an op of the user's may use them as indices, unchecked
+        is_arithmetic = self.kind in EXTREMES and self._is_integer_arithmetic()
+        if not (word or use.is_pointwise or is_arithmetic):  # a user's op may index with them, unchecked
             sizes = [
                 n
                 for node in self.piece.inputs
@@ -202,11 +236,15 @@ class Sampler:
             limits = torch.iinfo(use.dtype)
             literals = [math.floor(x) for x in use.literals() if limits.min < x < limits.max]
             self._plant(values.view(-1), [x for x in literals if reach.negative or x >= 0])
-        elif reach.large and (steps := use.large_steps()):
+        elif self.kind == NEGATIVE and reach.negative:
+            values = -1 - values.abs()
+        elif self.kind in (WIDE, OUTLIERS) and reach.large and (steps := use.large_steps()):
             steps += [0, -steps[0]] if reach.negative else [0]
             turn = (torch.arange(values.numel(), device="cpu").view(shape) + self.seed // 2) % len(steps)
             values += torch.tensor(steps, device="cpu")[turn]
-        return torch.where(values == 0, 7, values) if use.is_divisor else values
+        return (
+            torch.where(values == 0, 7, values) if use.is_divisor or (is_arithmetic and not word) else values
+        )
 
 
 class _Use:

@@ -15,8 +15,17 @@ from torch import fx
 
 from trtsplit.converters.checking import agreement
 from trtsplit.converters.checking.integers import Reach
-from trtsplit.converters.checking.pieces import Piece, Point, is_aten, read, shape_at, traits, word_of
-from trtsplit.converters.checking.samples import ORDINARY, TAME, WIDE, ZEROS, Sampler
+from trtsplit.converters.checking.pieces import (
+    Piece,
+    Point,
+    is_aten,
+    read,
+    shape_at,
+    tensor_of,
+    traits,
+    word_of,
+)
+from trtsplit.converters.checking.samples import EXTREMES, ORDINARY, OUTLIERS, TAME, WIDE, ZEROS, Sampler
 from trtsplit.converters.checking.sizes import Sizes
 from trtsplit.converters.engines.network import BuilderRefused, ConversionFailed, Network
 from trtsplit.converters.evaluator.errors import BadBinding, NotChecked, Undefined, WouldFail
@@ -34,6 +43,8 @@ MAX_ELEMENTS = 1 << 24
 _FEW_RESULTS = 16
 #: Their converters treat all floats alike, so a second kind of sample would show nothing new.
 _LINEAR = re.compile(r"^(convolution|linear|matmul|addmm|b?mm|cat|mean)$|pool|upsample")
+#: Any of them may be an index, so extreme ones are never given to a GPU.
+_INTEGERS = (torch.int32, torch.int64)
 _CPU = torch.device("cpu")
 
 
@@ -64,7 +75,10 @@ class _Probe(Network):
 
 
 class Trial:
-    """``module`` is what ``piece`` becomes in an engine. ``profile`` takes all the ``points``."""
+    """``module`` is what ``piece`` becomes in an engine. ``profile`` takes all the ``points``.
+
+    ``is_users`` says that a converter of the user's takes part.
+    """
 
     def __init__(
         self,
@@ -73,9 +87,10 @@ class Trial:
         profile: Spans,
         points: list[Point],
         reach: Mapping[str, Reach],
+        is_users: bool = False,
     ) -> None:
         self.piece, self.module, self.reach, self.profile = piece, module, reach, profile
-        self.points = points
+        self.points, self.is_users = points, is_users
         self._obstacle = "no sample input gave results to compare"
         #: Where and how eager has run: 16-bit floats and the CPU aren't open to every op.
         self._ways = [(_CPU, False), (_CPU, True)]
@@ -106,7 +121,7 @@ class Trial:
                     continue
                 try:
                     actual = evaluator(self._bound(inputs))
-                    wrong = agreement.difference(self.piece, inputs, eager, actual)
+                    wrong = agreement.difference(self.piece, inputs, eager, actual, kind in EXTREMES)
                 except (BadBinding, agreement.NotComparable):
                     continue  # sizes that the engine would refuse, or values outside the op's domain
                 except WouldFail as error:
@@ -135,6 +150,10 @@ class Trial:
             count = math.prod(shape_at(self.piece.results[0], first))
             for seed in range(5, 3 + min(_FEW_RESULTS // max(count, 1), 8)):
                 yield first, (ORDINARY, WIDE)[seed % 2], seed
+        takes_integers = any(getattr(tensor_of(n), "dtype", None) in _INTEGERS for n in self.piece.inputs)
+        if self.is_users and not (takes_integers and self._ways[0][0] != _CPU):
+            yield from ((first, kind, 0) for kind in EXTREMES)
+            yield from ((first, OUTLIERS, seed) for seed in range(1, min(len(self.piece.inputs), 3)))
 
     def _eager(self, inputs: Sequence[Any], point: Point) -> dict[fx.Node, Any] | None:
         """Each node's value; None if the op doesn't take these inputs, or the trace doesn't hold for them."""

@@ -160,3 +160,22 @@ def test_a_loop_inside_an_engine_is_compared_as_one_op():
     model, x = nn.GRU(4, 8).eval(), rnd(5, 2, 4)
     result = trtsplit.verify(dry(model, (x,)), model, x)
     assert result and result.networks[0].compared and not result.unchecked, str(result)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shows"),
+    [
+        (lambda x: x.sqrt() + 1, True),
+        (lambda x: (x.sqrt() + 1).nan_to_num(), True),
+        (lambda x: torch.where(x > 0, x.sqrt() + 1, x), False),
+    ],
+)
+def test_a_number_in_place_of_nan_is_wrong_unless_it_is_dropped(fn, shows, register_converter):
+    def root_of_magnitude(ctx, target, args, kwargs, name):
+        magnitude = ctx.net.add_unary(args[0], trt.UnaryOperation.ABS).get_output(0)
+        return ctx.net.add_unary(magnitude, trt.UnaryOperation.SQRT).get_output(0)
+
+    register_converter(aten.sqrt.default, root_of_magnitude)
+    result = trtsplit.verify(dry(Fn(fn), X, **UNCHECKED), Fn(fn), X)
+    assert not result.unchecked and bool(result) != shows
+    assert not shows or (result.first_wrong_op.node == "sqrt" and "NaN" in result.first_wrong_op.problem)

@@ -114,6 +114,8 @@ class _Walk(fx.Interpreter):
         self.results: list[Any] = []
         #: The first node that had undefined elements, for each cause of them.
         self.undefined: dict[str, fx.Node] = {}
+        #: Results that are NaN in PyTorch but not in the network, each with the op where that began.
+        self.lost_nan: dict[str, fx.Node] = {}
         self.evaluation: Run
 
     def execute(self, bound: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
@@ -129,7 +131,28 @@ class _Walk(fx.Interpreter):
         """The casts and padding between an op and its output binding belong to no op."""
         for node, actual, expected in zip(self.network.results, outputs, self.results):
             if text := difference(actual, expected, tolerance_for([actual]), None, None)[1]:
-                raise _Wrong(node, f"The network's output for it {text}.")
+                raise self._wrong(node, [node], f"The network's output for it {text}.")
+
+    def _nan_origin(self, sources: Sequence[fx.Node]) -> fx.Node | None:
+        calls = (node.all_input_nodes[0] if pieces.selects(node) else node for node in sources)
+        return next((self.lost_nan[call.name] for call in calls if call.name in self.lost_nan), None)
+
+    def _wrong(self, node: fx.Node, sources: Sequence[fx.Node], problem: str) -> _Wrong:
+        if origin := self._nan_origin(sources):
+            return _Wrong(
+                origin, f"Its network gives a number where PyTorch gives NaN, which shows in {node.name}."
+            )
+        return _Wrong(node, problem)
+
+    def _with_nan_of(self, node: fx.Node, actual: Any, expected: Any) -> Any:
+        """A NaN that the network lacks is no fault yet, since a later op may drop it. PyTorch goes on with it."""
+        if not (torch.is_tensor(expected) and expected.is_floating_point()) or actual.shape != expected.shape:
+            return actual
+        lost = (expected != expected) & (actual == actual)
+        if not lost.any():
+            return actual
+        self.lost_nan[node.name] = self._nan_origin(node.all_input_nodes) or node
+        return torch.where(lost, expected, actual)
 
     def _undefined(self, error: Undefined, node: fx.Node) -> _Wrong:
         how = (
@@ -152,6 +175,7 @@ class _Walk(fx.Interpreter):
         except Undefined as error:
             raise self._undefined(error, node) from None
         actual += expected[len(actual) :]
+        actual = [a if a is b else self._with_nan_of(node, a, b) for a, b in zip(actual, expected)]
         self._compare(node, actual, expected)
         kept = list(map(_in_layout_of, actual, expected))
         return kept if isinstance(result, tuple | list) else kept[0]
@@ -214,7 +238,8 @@ class _Walk(fx.Interpreter):
             if not text:
                 self.max_error = max(self.max_error, error)
             elif chosen or not self._is_rounding(node, actual):
-                raise _Wrong(node, f"From the same operands as in PyTorch, its result in the network {text}.")
+                problem = f"From the same operands as in PyTorch, its result in the network {text}."
+                raise self._wrong(node, node.all_input_nodes, problem)
 
     def _is_rounding(self, node: fx.Node, actual: list[Any]) -> bool:
         """Whether a tie, or a jump or pole next to the operands, explains a difference."""
