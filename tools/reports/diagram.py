@@ -162,7 +162,8 @@ class Drawing:
                 path, width = f"M{spine} {tops[a] + _HEIGHT:g}V{tops[b]:g}", 1.5 + 14 * weight
                 padded = a < len(self.rows) and self.rows[a].run.times > 1
                 padded = padded and self.rows[a].members[0] == self.rows[a].run.start
-                yield _text(spine + 12, tops[b] - 5.5 - _PAD * padded, text, "muted")
+                arrow = "↓ " * bool(layout.drop)  # or it would read as a third line of the box's text
+                yield _text(spine + 12, tops[b] - 5.5 - _PAD * padded, arrow + text, "muted")
             else:
                 reach = min(10 + 17 * math.sqrt(abs(b - a) + 0.5), 78)
                 start, stop = tops[a] + _HEIGHT - 8, tops[b] + 8

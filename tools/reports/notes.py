@@ -1,4 +1,4 @@
-"""What a Plan records beside its placement: repairs, checks, writes in place, profiles and control flow."""
+"""What a Plan records beside its placement: repairs, checks, writes in place, CPU work, profiles and bodies."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ def topics(plan: Plan) -> list[Topic]:
         Topic("repairs", "Healed and recovered", list(_repairs(flat))),
         Topic("checks", "Checked against eager", list(_unchecked(flat)), _checked(flat)),
         Topic("in-place", "Updated in place", list(_in_place(flat))),
+        Topic("on-cpu", "Kept on the CPU beside a GPU", list(_on_cpu(flat))),
         Topic("profiles", "Shapes that the engines take", list(profiles(flat, flat.profiles))),
         Topic("bodies", "Control flow", list(_bodies(plan, flat)), plan.assumptions),
     ]
@@ -118,6 +119,23 @@ def _in_place(flat: Plan) -> Iterator[Note]:
         text = f"{count(len(entries), 'write')} of {written} in all, with no copy of the whole tensor"
         targets = wording.listing(wording.module_patterns(entry.target for entry in entries))
         yield Note("in place", targets, text, _known(flat, (entry.node for entry in entries)))
+
+
+def _on_cpu(flat: Plan) -> Iterator[Note]:
+    kept = flat.on_cpu
+    for op in kept.ops:
+        nodes = [node for node in flat.nodes if node.op == op]
+        text = "follows a move to the CPU, so it runs there unless it has a CUDA kernel"
+        yield Note("on CPU", wording.short_op(op), text, nodes)
+    if kept.weights:
+        paths = wording.listing(wording.module_patterns(kept.weights))
+        yield Note("on CPU", paths, f"{count(len(kept.weights), 'constant')} not moved to the GPU", [])
+    for side, positions, text in (("input", kept.inputs, "taken"), ("output", kept.outputs, "returned")):
+        if positions:
+            subject = wording.listing(f"{side} {position}" for position in positions)
+            yield Note(
+                "on CPU", subject, f"{text} on the CPU; positions count the flattened {side}s from 0", []
+            )
 
 
 def shapes(profile: Profile) -> str:

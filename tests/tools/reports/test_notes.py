@@ -12,7 +12,7 @@ from torch import fx
 from tests.tools.plans import branching_plan, changed, noted_plan, partitioned, plan_of
 from trtsplit import Plan
 from trtsplit.partitioners.plan import Body
-from trtsplit.partitioners.plan_records import InPlace
+from trtsplit.partitioners.plan_records import InPlace, OnCpu
 from trtsplit.tools import cli, heavy
 from trtsplit.tools.advice.ranking import advise
 from trtsplit.tools.advice.whatif import WhatIf, outcome_of
@@ -95,6 +95,17 @@ def test_the_summary_and_explain_show_checks_writes_and_profiles():
     }.items():
         assert text in text_of(plan) and text in plan.explain(name)
     assert "profile" not in plan.explain("_run_on_acc_2")
+
+
+def test_every_report_shows_what_is_kept_on_the_cpu():
+    plain = plan_of("relu erfinv tanh")
+    kept = OnCpu(inputs=(0,), weights=("lengths",), ops=("aten.erfinv.default",), outputs=(0, 2))
+    plan = replace(plain, on_cpu=kept)
+    for report in (text_of(plan), plan.to_html(), diff(plain, plan)):
+        for part in ("Kept on the CPU", "follows a move", "lengths", "input 0", "output 2"):
+            assert part in report
+    assert "follows a move" in plan.explain("on CPU") and "follows a move" in plan.explain("erfinv")
+    assert "Kept on the CPU" not in text_of(plain) + plain.to_html() + plan.explain("relu")
 
 
 def test_only_what_is_written_of_a_cache_counts_as_engine_io():

@@ -137,6 +137,8 @@ def test_everything_is_legible_on_a_phone(show):
         "[...document.querySelectorAll('.bar')].map(bar => bar.getBoundingClientRect().width)"
     )
     assert bars == pytest.approx([bars[0], bars[0] / 2, 0], abs=1) and bars[0] > 40  # 16, 8 and no engines
+    page.locator("#diagram text", has_text="3 ops each").evaluate("t => t.setAttribute('dy', -4)")
+    assert page.evaluate(OVERLAPS) == ["3 ops each"]  # so the measure does see an overlap
     page = show(dense_plan().to_html(), width=390)
     assert page.evaluate(CUT_OFF) == []
 
