@@ -17,6 +17,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.common.process import exclusive, paused_gc
 from trtsplit.errors import ModelError, PlanError, SettingsError, summary
 from trtsplit.partitioners.analysis import values
+from trtsplit.partitioners.analysis.draws import draws_undone
 from trtsplit.partitioners.analysis.reader import Predicate, read
 from trtsplit.partitioners.analysis.reading import Reading
 from trtsplit.partitioners.placement.options import Options, check_count
@@ -214,7 +215,7 @@ def _give_shapes(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     calls = (node for node in module.graph.nodes if node.op[0] == "c")
     if inputs and all(values.value_of(node) is values.MISSING for node in calls):
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            with torch.no_grad(), draws_undone(module):
                 ShapeProp(module).propagate(*private.pytree.tree_map_only(torch.Tensor, torch.clone, inputs))
         except Exception as error:
             raise ModelError(

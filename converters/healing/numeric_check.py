@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from trtsplit.converters.healing.sandbox import Point, Sandbox, Unusable, evaluate
+from trtsplit.partitioners.analysis.draws import draws_undone
 
 FULL_SIZE = 1 << 21
 """A call with a larger tensor than this is checked on smaller ones, if the op takes them."""
@@ -130,7 +131,7 @@ def _run(module: fx.GraphModule, inputs: list[Any], device: torch.device) -> Any
             args, kwargs = fx.node.map_aggregate((args, kwargs), moved)
             return target(*args, **kwargs)
 
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with draws_undone(module, [device]):
         return OnDevice(module).run(*inputs)
 
 

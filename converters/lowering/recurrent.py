@@ -7,10 +7,8 @@ the length and fixes a dynamic one. So while it traces, an op of ours that only 
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -27,13 +25,7 @@ from trtsplit.partitioners.analysis.recurrent import RECURRENT_OPS
 
 _LIBRARY = torch.library.Library("trtsplit", "FRAGMENT")
 # Export warns of a list that each recurrent module keeps for itself, and that the user can do nothing about.
-_NOISE = (
-    "ignore",
-    re.compile(r"The tensor attributes? (\S+\._flat_weights\[\d+\],? )+w"),
-    UserWarning,
-    None,
-    0,
-)
+_NOISE = r"The tensor attributes? (\S+\._flat_weights\[\d+\],? )+w"
 
 
 def _shapes(x: Tensor, hx: Any, *options: Any) -> tuple[Tensor, ...]:
@@ -102,10 +94,7 @@ def kept_whole(model: nn.Module) -> Iterator[None]:
     names = [op.overloadpacket.__name__ for op in RECURRENT_OPS]
     calls = {name: _routed(name, threading.get_ident()) for name in names}
     try:
-        with (
-            recurrent_modules_calling(calls),
-            process.replaced(warnings, "filters", [_NOISE, *warnings.filters]),
-        ):
+        with recurrent_modules_calling(calls), process.ignoring_warning(_NOISE):
             yield
     except Exception as error:
         held = (

@@ -1,10 +1,12 @@
 """trtsplit inside someone else's process: threads, global state and memory."""
 
+import contextlib
 import gc
 import logging
 import sys
 import threading
 import types
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,3 +117,86 @@ def test_quiet_silences_only_its_own_thread(caplog):
         logging.getLogger("other").warning("ours")
         together(lambda: logging.getLogger("other").warning("theirs"))
     assert caplog.messages == ["theirs"]
+
+
+def test_a_replacement_that_ends_beneath_another_changes_nothing():
+    owner = types.SimpleNamespace(value=0)
+    first = process.replaced(owner, "value", 1)
+    first.__enter__()
+    with process.replaced(owner, "value", 2):
+        owner.value = 3  # as Torch-TensorRT sets its registry's settings
+        first.__exit__(None, None, None)
+        assert owner.value == 3
+    assert owner.value == 0
+
+
+def test_filters_that_the_host_adds_meanwhile_stay(caplog):
+    theirs = logging.Filter()
+    with warnings.catch_warnings():
+        with process.filtering_log(lambda _: False), process.ignoring_warning("ours"):
+            process.log.addFilter(theirs)
+            warnings.filterwarnings("error", "theirs")
+            process.log.warning("ours")
+            together(lambda: process.log.warning("theirs"))
+        left, process.log.filters = process.log.filters, []
+        patterns = [entry[1].pattern for entry in warnings.filters if hasattr(entry[1], "pattern")]
+    assert left == [theirs] and caplog.messages == ["theirs"]
+    assert "theirs" in patterns and "ours" not in patterns
+
+
+def test_enabled_blocks_may_end_in_any_order():
+    before, stock = global_state(), internals.PARTITIONING.fast_partition
+    first, second = trtsplit.enabled(), trtsplit.enabled(max_engines=1)
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    try:
+        assert internals.PARTITIONING.fast_partition is not stock
+    finally:
+        second.__exit__(None, None, None)
+    assert internals.PARTITIONING.fast_partition is stock and global_state() == before
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.drop = nn.LSTM(4, 4, batch_first=True), nn.Dropout()
+
+    def forward(self, x):
+        return self.drop(self.lstm(x)[0]).logit(1e-3)
+
+
+def test_another_thread_calls_models_and_draws_under_every_patch(monkeypatch):
+    x, other = rnd(2, 3, 4), Recurrent().eval()
+    compiled, expected = trtsplit.compile(other, (x,), dryrun=True), other(x).detach()
+    drawn = {}
+
+    def work():
+        for model in (other, compiled):
+            assert_same(model(x).detach(), expected, **CLOSE)
+        return torch.rand(4).tolist()
+
+    def visited(change):
+        @contextlib.contextmanager
+        def block(*args, **kwargs):
+            with change(*args, **kwargs):
+                if (name := args[1] if len(args) > 1 else "generator") not in drawn and kwargs.get(
+                    "enabled", 1
+                ):
+                    drawn[name] = together(work)[0]
+                yield
+
+        return block
+
+    monkeypatch.setattr(process, "replaced", visited(process.replaced))
+    monkeypatch.setattr(torch.random, "fork_rng", visited(torch.random.fork_rng))
+    model, shapes = Recurrent().eval(), ({0: torch.export.Dim("batch", min=1, max=8)},)
+    ours = trtsplit.compile(model, (x,), dynamic_shapes=shapes, min_block_size=1, dryrun=True)
+    assert trtsplit.verify(ours, model, (x,), networks=False)
+    assert {"_VF", "proxy_call", "__eq__", "compilation_settings"} <= set(drawn) and "generator" not in drawn
+    assert len(set(map(tuple, drawn.values()))) == len(drawn) and not process._replacements
+
+
+def test_trying_out_a_graph_that_draws_uses_up_no_numbers():
+    model, before = nn.Dropout().train(), torch.get_rng_state()
+    assert trtsplit.verify(trtsplit.compile(model, X, dryrun=True), model, X, networks=False)
+    assert torch.equal(torch.get_rng_state(), before)

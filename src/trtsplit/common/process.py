@@ -10,11 +10,13 @@ import gc
 import importlib
 import logging
 import os
+import re
 import sys
 import tempfile
 import threading
 import types
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 log = logging.getLogger("trtsplit")
@@ -56,10 +58,11 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         with _books:
+            was_in_force = layers[-1] is entry
             layers[:] = [layer for layer in layers if layer is not entry]
-            if layers[-1][0] is _ABSENT:
+            if was_in_force and layers[-1][0] is _ABSENT:
                 delattr(owner, name)
-            else:
+            elif was_in_force:
                 setattr(owner, name, layers[-1][0])
             if len(layers) == 1:
                 del _replacements[key]
@@ -137,8 +140,39 @@ def quiet(level: int) -> Iterator[None]:
         if record.levelno > level or threading.get_ident() != thread:
             handle(logger, record)
 
-    with replaced(logging.Logger, "handle", filtered):
+    with (
+        exclusive(),
+        replaced(logging.Logger, "handle", filtered),
+    ):  # it wraps what it finds, so blocks must nest
         yield
+
+
+@contextlib.contextmanager
+def filtering_log(keep: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    """Pass this thread's messages to trtsplit's log through ``keep``."""
+    thread = threading.get_ident()
+
+    def own(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread or keep(record)
+
+    log.addFilter(own)
+    try:
+        yield
+    finally:
+        log.removeFilter(own)
+
+
+@contextlib.contextmanager
+def ignoring_warning(message: str) -> Iterator[None]:
+    """Ignore warnings that match ``message``. Unlike ``catch_warnings``, this keeps filters added meanwhile."""
+    entry = ("ignore", re.compile(message), Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        for found in (filters, warnings.filters):  # another thread's catch_warnings may have made a copy
+            found[:] = [other for other in found if other is not entry]
 
 
 @contextlib.contextmanager

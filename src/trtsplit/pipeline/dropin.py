@@ -12,7 +12,7 @@ from typing import Any
 from torch import fx
 
 from trtsplit.common import torch_private as private
-from trtsplit.common.process import collect_if_owed
+from trtsplit.common.process import collect_if_owed, exclusive
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import SettingsError
 from trtsplit.partitioners.analysis import selectors, values
@@ -125,7 +125,9 @@ def _is_op(op: Any, graph: fx.Graph) -> bool:
 
 
 _patches = contextlib.ExitStack()
-_active: dict[str, Any] | None = None
+_active: dict[str, Any] | None = None  # what ``_patches`` were made with
+#: The controls outside any ``enabled`` block, then those of each open one; None is off. The last are in force.
+_wanted: dict[object, dict[str, Any] | None] = {None: None}
 
 
 def enable(**controls: Any) -> None:
@@ -136,34 +138,50 @@ def enable(**controls: Any) -> None:
     ``max_engine_bytes``, ``heal`` (off), ``recover`` (on) and ``check_values`` (as ``recover``).
     Another call replaces them.
     """
-    global _active
-    check_controls(controls)
-    modules = take_options(dict(controls)).torch_executed_modules
-    extra = {"recover": True, **controls, "torch_executed_modules": modules}
-    with host.session():
-        from trtsplit.converters.patches import patched
-
-        disable()
-        _patches.enter_context(patched(fast_partition, global_partition, extra))
-    _active = controls
+    with exclusive():
+        _switch(controls)
+        _wanted[next(reversed(_wanted))] = controls
 
 
 def disable() -> None:
     """Undo ``enable``. Nothing stays patched."""
-    global _active
-    _patches.close()
-    _active = None
+    with exclusive():
+        _switch(None)
+        _wanted[next(reversed(_wanted))] = None
 
 
 @contextlib.contextmanager
 def enabled(**controls: Any) -> Iterator[None]:
-    """``enable`` for the length of a ``with`` block, after which things are as they were before it."""
-    before = _active
-    enable(**controls)
+    """``enable`` for the length of a ``with`` block, after which things are as they were before it.
+
+    The switch is one for all threads. Where their blocks overlap, the latest that is still open holds.
+    """
+    block = object()
+    with exclusive():
+        _switch(controls)
+        _wanted[block] = controls
     try:
         yield
     finally:
-        if before is None:
-            disable()
-        else:
-            enable(**before)
+        with exclusive():
+            del _wanted[block]
+            _switch(next(reversed(_wanted.values())))
+
+
+def _switch(controls: dict[str, Any] | None) -> None:
+    global _active
+    if controls is None:
+        _patches.close()
+        _active = None
+    else:
+        check_controls(controls)
+        modules = take_options(dict(controls)).torch_executed_modules
+        extra = {"recover": True, **controls, "torch_executed_modules": modules}
+        if extra == _active:  # patching anew would leave another thread's compile unpatched for a moment
+            return
+        with host.session():
+            from trtsplit.converters.patches import patched
+
+            _switch(None)
+            _patches.enter_context(patched(fast_partition, global_partition, extra))
+        _active = extra

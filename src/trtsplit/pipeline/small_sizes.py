@@ -31,6 +31,7 @@ from trtsplit.common.torch_private import pytree
 from trtsplit.common.torch_sizes import value_at
 from trtsplit.converters.spans import user_inputs
 from trtsplit.errors import summary
+from trtsplit.partitioners.analysis.draws import draws_undone
 
 Point = Mapping[Any, int]
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -280,7 +281,7 @@ class _Trial:
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:
         gpus = {x.device for x in self.inputs if isinstance(x, torch.Tensor) and x.is_cuda}
-        with torch.random.fork_rng(devices=list(gpus)), torch.no_grad():  # each run draws the same numbers
+        with draws_undone(self.program.graph_module, gpus), torch.no_grad():  # so all runs draw alike
             yield
 
     def _fresh(self) -> tuple[list[Any], dict[Any, torch.Tensor]]:

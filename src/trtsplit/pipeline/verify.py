@@ -13,6 +13,7 @@ from trtsplit.common import torch_private as private
 from trtsplit.common.torch_private import pytree
 from trtsplit.errors import ModelError, SettingsError, TrtsplitError, summary
 from trtsplit.model import CompiledModel
+from trtsplit.partitioners.analysis.draws import draws_undone
 from trtsplit.partitioners.placement.options import check_flag
 from trtsplit.partitioners.plan_records import Segment
 from trtsplit.pipeline.export import as_args, export, gpu_of
@@ -63,8 +64,7 @@ def verify(
     def run(call: Any) -> tuple[Any, list[Any]]:
         """The results, and the inputs afterwards."""
         copies = copies_of((args, kwargs), parts.device, on_cpu)
-        with torch.random.fork_rng(devices=[parts.device] if parts.device else []), torch.no_grad():
-            torch.manual_seed(0)
+        with draws_undone(program.graph_module, [parts.device], seed=0), torch.no_grad():
             return pytree.tree_leaves(call(*copies)), parts.signature.flatten(*copies)
 
     recorder = _Recorder(reference, origin_keys(program.graph), set(parts.origins.values()))

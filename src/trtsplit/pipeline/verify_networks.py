@@ -17,6 +17,7 @@ from trtsplit.common.torch_private import pytree
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import TrtsplitError
 from trtsplit.model import CompiledModel
+from trtsplit.partitioners.analysis.draws import draws_undone
 from trtsplit.partitioners.plan import Plan
 from trtsplit.partitioners.plan_records import Segment
 from trtsplit.pipeline.peers import Peers
@@ -70,7 +71,7 @@ class Networks:
             return known
         from trtsplit.pipeline.verify_ops import check_network
 
-        with torch.random.fork_rng(devices=[]):
+        with draws_undone(self.graphs[name]):
             found = check_network(
                 name, plan, segment, self.graphs[name], self.build, inputs, self.rtol, self.atol
             )
@@ -94,7 +95,7 @@ def _convert_again(
     """Lower ``model`` and cut it by the Plan of ``parts``. Builds nothing."""
     if parts.ranks is not None:
         raise TrtsplitError("it is one rank of a sharded model.")
-    with host.session(), process.quiet(logging.WARNING), torch.random.fork_rng(devices=[]):
+    with host.session(), process.quiet(logging.WARNING):
         from trtsplit.pipeline.job import Job
         from trtsplit.pipeline.stages import Request
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -70,14 +69,13 @@ class Entry:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Note this thread's warnings, to give them again on a hit. The cache's own come by themselves."""
-        thread = threading.get_ident()
 
         def note(record: logging.LogRecord) -> bool:
-            if record.levelno == logging.WARNING and record.thread == thread and record.module != "cache":
+            if record.levelno == logging.WARNING and record.module != "cache":
                 self._warnings.append(record.getMessage())
             return True
 
-        with process.replaced(log, "filters", [*log.filters, note]):
+        with process.filtering_log(note):
             yield
 
     def keep(self, parts: Parts, lowered: Lowered) -> None:

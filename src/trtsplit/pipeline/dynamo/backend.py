@@ -155,5 +155,5 @@ def _each_warning_once() -> Iterator[None]:
         _said.add(str(record.msg))
         return not known
 
-    with process.replaced(log, "filters", [*log.filters, is_new]):
+    with process.filtering_log(is_new):
         yield
