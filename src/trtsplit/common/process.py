@@ -171,7 +171,8 @@ def ignoring_warning(message: str) -> Iterator[None]:
     try:
         yield
     finally:
-        for found in (filters, warnings.filters):  # another thread's catch_warnings may have made a copy
+        current: Any = warnings.filters  # another thread's catch_warnings may have made a copy
+        for found in (filters, current):
             found[:] = [other for other in found if other is not entry]
 
 
