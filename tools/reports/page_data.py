@@ -33,7 +33,9 @@ def node_data(flat: Plan, topics: Sequence[notes.Topic]) -> dict[str, Any]:
 
     def why(node: PlanNode) -> str:
         texts = [cause.text for cause in dict.fromkeys([node.reason, *node.causes]) if cause]
-        texts += [f"{n.tag}: {n.subject}, {n.text}" for n in noted.get(node.name, ()) if n.tag != "body"]
+        # A body or a profile says nothing of why one node is where it is.
+        own = (n for n in noted.get(node.name, ()) if not n.tag.startswith(("body", "profile")))
+        texts += [f"{n.tag}: {n.subject}, {n.text}" for n in own]
         return "; ".join(texts)
 
     def tags(node: PlanNode) -> str:

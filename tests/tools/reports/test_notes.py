@@ -16,7 +16,7 @@ from trtsplit.partitioners.plan_records import InPlace, OnCpu
 from trtsplit.tools import cli, heavy
 from trtsplit.tools.advice.ranking import advise
 from trtsplit.tools.advice.whatif import WhatIf, outcome_of
-from trtsplit.tools.reports import headline
+from trtsplit.tools.reports import headline, notes, page_data
 from trtsplit.tools.reports.diff import diff, differ, failed_checks
 from trtsplit.tools.reports.text import summary
 
@@ -106,6 +106,11 @@ def test_every_report_shows_what_is_kept_on_the_cpu():
             assert part in report
     assert "follows a move" in plan.explain("on CPU") and "follows a move" in plan.explain("erfinv")
     assert "Kept on the CPU" not in text_of(plain) + plain.to_html() + plan.explain("relu")
+
+
+def test_a_profile_is_not_given_as_a_nodes_reason():
+    data = repr(page_data.node_data(plan := noted_plan(), notes.topics(plan)))
+    assert "it uses a plugin" in data and "profile 1" in data and "tuned for" not in data
 
 
 def test_only_what_is_written_of_a_cache_counts_as_engine_io():
