@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import trtsplit
 from tests.cases import rnd
+from tests.networks import through_networks
 from tests.support import PARTITIONERS, assert_engine_contract, assert_matches, isolate_engines
 
 PURE = [
@@ -111,6 +112,6 @@ def test_graphs_that_are_not_functionalised(tracer, fast):
 def test_whole_pipeline(seed):
     settings = {"min_block_size": 1, "use_fast_partitioner": seed % 2 == 0, "dryrun": seed > 3}
     compiled, eager = trtsplit.compile(Program(seed), inputs(), **settings), Program(seed)
-    isolate_engines(compiled.split)
+    run = through_networks(compiled) if compiled.plan.engines else compiled
     for _ in range(2):
-        assert_matches(compiled, eager, inputs())
+        assert_matches(run, eager, inputs())

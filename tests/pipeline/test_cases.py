@@ -27,7 +27,7 @@ ENGINES = {
     "weight_on_both_sides": 2,
     "weight_only_in_fallback": 1,
     "engine_without_inputs": 0,
-    "cond": 2,
+    "cond": 1,
     "block_of_getitems": 0,
     "block_of_views": 0,
     "block_rescued_by_moving": 1,

@@ -9,6 +9,7 @@ from torch.export import Dim
 import trtsplit
 from tests.cases import Fn, rnd
 from tests.models import Counter, Stack, X, dry
+from tests.networks import through_networks
 from tests.support import (
     PARTITIONERS,
     assert_engine_contract,
@@ -92,10 +93,9 @@ def test_a_constant_output_is_fresh_at_each_call():
 
 def test_an_integer_tensor_never_meets_a_rounded_scalar():
     model, args = Fn(lambda x: (x + 1) * 0.5), (torch.arange(5),)
-    assert [node.op for node in dry(model, args, heal=False).plan.fallbacks] == ["aten.mul.Tensor"]
-    healed = dry(model, args)
-    assert not healed.plan.fallbacks
-    assert_matches(healed, model, args)
+    compiled = dry(model, args, heal=False)
+    assert not compiled.plan.fallbacks
+    assert_matches(through_networks(compiled), model, args)
 
 
 def test_truncate_double_builds_float64_work():

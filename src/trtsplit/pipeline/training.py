@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import logging
+from collections.abc import Iterator
 
 from torch import fx, nn
 from torch.export import ExportedProgram
@@ -16,22 +16,7 @@ log = logging.getLogger("trtsplit")
 
 def warn_if_training(model: nn.Module | None, program: ExportedProgram) -> None:
     """Every new module is in training mode, so this speaks only where the mode changes something."""
-    modules = model.named_modules() if model is not None else ()
-    found = next((f"{name or 'it'} ({type(m).__name__})" for name, m in modules if _trains(m)), None)
-    if model is None:
-        graphs = (
-            module.graph for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)
-        )
-        found = next(
-            (
-                f"{node.name} ({node.target})"
-                for graph in graphs
-                for node in graph.nodes
-                if _is_training(node)
-            ),
-            None,
-        )
-    if found:
+    if found := next(_calls_in_training(program) if model is None else _modules_in_training(model), None):
         log.warning(
             "The model is in training mode, in which %s behaves differently, and it is compiled that way. "
             "For inference, call model.eval() first.",
@@ -39,24 +24,32 @@ def warn_if_training(model: nn.Module | None, program: ExportedProgram) -> None:
         )
 
 
-def _trains(module: nn.Module) -> bool:
-    return module.training and _reads_mode(type(module))
+def _modules_in_training(model: nn.Module) -> Iterator[str]:
+    kinds = {
+        type(module)
+        for module in model.modules()
+        if module.training and not isinstance(module, fx.GraphModule)
+    }
+    affected = set(filter(_reads_mode, kinds))
+    for name, module in model.named_modules():
+        if module.training and type(module) in affected:
+            yield f"{name or 'it'} ({type(module).__name__})"
 
 
-@functools.lru_cache(maxsize=1024)
 def _reads_mode(kind: type) -> bool:
-    methods = (
-        m
-        for base in kind.__mro__
-        if base is not nn.Module
-        for name, m in vars(base).items()
-        if name not in ("train", "__init__")
-    )
-    return any(
-        "training" in inspect.unwrap(method).__code__.co_names
-        for method in methods
-        if inspect.isfunction(method) and not issubclass(kind, fx.GraphModule)
-    )
+    for base in set(kind.__mro__) - {nn.Module}:
+        for name, method in vars(base).items():
+            code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isfunction(method) else None
+            if code and name not in ("train", "__init__") and "training" in code.co_names:
+                return True
+    return False
+
+
+def _calls_in_training(program: ExportedProgram) -> Iterator[str]:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if _is_training(node):
+                yield f"{node.name} ({node.target})"
 
 
 def _is_training(node: fx.Node) -> bool:
