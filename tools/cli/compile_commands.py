@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import trtsplit
+from trtsplit.common import process
 from trtsplit.storage.manifest import check_destination, check_pt2_destination
 from trtsplit.tools.cli import flags
 from trtsplit.tools.cli.flags import CHECK_FAILED
@@ -75,11 +76,11 @@ def _source(args: argparse.Namespace, model: str, tensorrt: bool = True) -> Iter
     from trtsplit.tools.cli.models import import_module, load_source
 
     session = host.session() if tensorrt or host.is_installed() else contextlib.nullcontext()
-    with contextlib.redirect_stdout(sys.stderr), session:
-        # It logs a trace for an error that it then raises.
-        logging.getLogger("torch._subclasses.fake_tensor").setLevel(
-            logging.NOTSET if args.verbose else logging.CRITICAL
-        )
+    # This logs a trace for an error that it then raises.
+    silenced = process.replaced(
+        logging.getLogger("torch._subclasses.fake_tensor"), "disabled", not args.verbose
+    )
+    with contextlib.redirect_stdout(sys.stderr), session, silenced:
         for place in args.imports:
             import_module(place)
         yield load_source(model, args.input, args.dynamic, not args.random_weights)
