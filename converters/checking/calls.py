@@ -25,6 +25,19 @@ _MAX_SEARCHED = 1 << 22
 _OWN_MARKS = ("_fp8", "trtsplit")
 
 
+def is_operand(node: fx.Node) -> bool:
+    """Whether ``node`` is read in a way that a mask or a limit would be."""
+    return any(traits(user.target).pointwise or "attention" in word_of(user) for user in node.users)
+
+
+def is_checked_by_value(data: torch.Tensor, operand: bool) -> bool:
+    """Whether verdicts depend on the values of a constant. ``operand`` is what ``is_operand`` says of it."""
+    if data.numel() <= 1 or data.dtype in (torch.bool, torch.int32, torch.int64):
+        return True
+    searched = operand and data.numel() <= _MAX_SEARCHED and data.dtype.itemsize > 1
+    return searched and not float(data.abs().max()) < _EXTREME
+
+
 class Calls:
     """Describes the calls of one graph."""
 
@@ -40,12 +53,7 @@ class Calls:
         So all layers of a model share a verdict, and a refit with other weights reaches the same one.
         """
         data = self._data(node)
-        if data is None or data.numel() <= 1 or data.dtype in (torch.bool, torch.int32, torch.int64):
-            return data
-        is_operand = any(traits(user.target).pointwise or "attention" in word_of(user) for user in node.users)
-        if is_operand and data.numel() <= _MAX_SEARCHED and data.dtype.itemsize > 1:
-            return None if float(data.abs().max()) < _EXTREME else data
-        return None
+        return data if data is not None and is_checked_by_value(data, is_operand(node)) else None
 
     def text(self, node: fx.Node, along: Collection[fx.Node]) -> str:
         """Equal for calls that get the same verdict. ``along`` has the producers that are checked with it."""

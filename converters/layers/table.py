@@ -79,7 +79,9 @@ def convert(found: Converter, interpreter: Any, node: fx.Node) -> Any:
 def is_built_in(registered: Any) -> bool:
     """Whether an entry of Torch-TensorRT's registry is its own, not a user's."""
     function = registered.converter_implementation
-    return (getattr(function, "__module__", None) or "").startswith("torch_tensorrt.")
+    module = getattr(function, "__module__", None) or ""
+    home = getattr(function, "__globals__", {}).get("__name__", module)  # functools.wraps hides a wrapper's
+    return all(name.startswith("torch_tensorrt.") for name in (module, home))
 
 
 def stock_takes(node: fx.Node) -> bool:

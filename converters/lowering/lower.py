@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.torch_sandbox import without_autocast
 from trtsplit.converters.lowering import (
+    aliases,
     bodies,
     folding,
     fourier,
@@ -98,12 +101,15 @@ def lower(
     if not first_edition:
         recurrent.hide(prepared.graph_module)
         bodies.prepare(prepared)
+        aliases.keep_replaced_values(prepared)
     source, traced_whole = _decompose(
         prepared,
         stock.table_for(prepared.graph_module, table),
         first_edition or ("" if splice else "asked for"),
         edition == 1,
     )
+    if traced_whole and not first_edition:
+        aliases.return_stored_values(prepared, source)
 
     for graph in graphs_in(source) if not first_edition else ():
         if fourier.transforms_in(graph):
@@ -143,7 +149,8 @@ def _failed(name: str, error: BaseException) -> Recovered:
 def _rewrite(name: str, step: Any, gm: fx.GraphModule, options: Options, skipped: list[Recovered]) -> None:
     """Such a step swaps one value at a time for an equal one, so the graph is right wherever it stops."""
     try:
-        step(gm, _forced(gm, options))
+        with without_autocast():
+            step(gm, _forced(gm, options))
     except Exception as error:
         skipped.append(_failed(name, error))
         drop_unread(gm)
@@ -220,7 +227,9 @@ def _run_passes(
         gm = private.copy_module(source, passes.PassGraph())
         private.use_flat_calls(gm.graph)  # so that a pass which traces it again keeps the outputs flat
         try:
-            return shielding.shielded(gm, lambda gm: passes.run(gm, steps, settings), _forced(gm, options))  # noqa: B023
+            with without_autocast():
+                run = functools.partial(passes.run, passes=steps, settings=settings)
+                return shielding.shielded(gm, run, _forced(gm, options))
         except passes.PassFailed as failure:
             name = passes.name_of(failure.culprit)
             for weight, tensor in weights.items():

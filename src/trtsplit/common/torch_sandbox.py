@@ -39,10 +39,15 @@ def torch_rule(op: private.OpOverload) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(op) or (op.decompose if composite else None)
 
 
+def without_autocast() -> Any:
+    """A context that suspends the caller's autocast. A lowered graph has its casts in it already."""
+    return torch._C._DisableAutocast()
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Real tensors and plain dispatch, even inside ``torch.compile`` or an autocast region."""
-    with private.real_tensors(), torch._guards.tracing(None), torch._C._DisableAutocast(), torch.no_grad():
+    with private.real_tensors(), torch._guards.tracing(None), without_autocast(), torch.no_grad():
         yield
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from trtsplit.common.process import paused_gc
+from trtsplit.common.torch_sandbox import without_autocast
 from trtsplit.converters.engines.builder import Builder
 from trtsplit.converters.engines.cache import EngineCache
 from trtsplit.converters.torch_trt import host, internals
@@ -66,7 +67,9 @@ class Job:
             ):
                 with self.clock.timed("cache"), paused_gc():
                     entry = Entry(builder.cache, source, request)
-                parts = self._recalled(entry) or self._compiled(source, entry)
+                with without_autocast():
+                    recalled = self._recalled(entry)
+                parts = recalled or self._compiled(source, entry)
         request.peers.agree(parts.plan.layout_digest)
         self.state = {name: parts.weights[name] for name in parts.state}
         return replace(parts, stats={"built": builder.built, "cached": builder.cached, **self.clock.take()})
@@ -77,7 +80,8 @@ class Job:
             with clock.timed("lower", "Lowering"):
                 lowered = stages.lower(source, request)
                 state = stages.own_state(lowered.gm, self.state)
-            placed = stages.place(source, lowered, request, self.builder, clock)
+            with without_autocast():
+                placed = stages.place(source, lowered, request, self.builder, clock)
             parts = stages.assemble(source, lowered, placed, request, state)
         with clock.timed("cache"), paused_gc():
             entry.keep(parts, lowered)

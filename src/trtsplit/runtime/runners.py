@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.torch_sandbox import without_autocast
 from trtsplit.converters.engines.boundary import Boundary, current
 from trtsplit.converters.engines.engine import Engine
 from trtsplit.errors import SettingsError
@@ -80,10 +81,11 @@ def run_on(parts: Parts, program: Callable[..., Any], inputs: list[Any]) -> Any:
     """Run on the model's GPU. If no input is there, the results come back to where the inputs are."""
     device, on_cpu = parts.device, parts.plan.on_cpu
     if device is None:
-        return program(*inputs)
+        with without_autocast():
+            return program(*inputs)
     places = {i: x.device for i, x in enumerate(inputs) if torch.is_tensor(x) and i not in on_cpu.inputs}
     home = device if device in places.values() else next(iter(places.values()), device)
-    with current(device):
+    with current(device), without_autocast():
         results = call_with_copies(program, inputs, {i: device for i in places if places[i] != device})
     if home == device and not on_cpu.outputs:
         return results

@@ -17,6 +17,7 @@ import torch
 
 from trtsplit.common import process
 from trtsplit.common import torch_private as private
+from trtsplit.converters.checking.calls import is_checked_by_value, is_operand
 from trtsplit.converters.engines.cache import EngineCache
 from trtsplit.converters.engines.fingerprints import tensor_digest
 from trtsplit.converters.lowering import folding
@@ -112,6 +113,12 @@ class Entry:
                 or any(user.name in healed for user in node.users)
             )
         }
+        operands = {node.target for node in reads if is_operand(node)}
+        checked = {
+            node.target: [node.target in operands, _as_checked(tensor, node.target in operands)]
+            for node, tensor in reads.items()
+            if parts.plan.checked and isinstance(tensor, torch.Tensor) and node.target not in parts.state
+        }
         entry = {
             "parts": data,
             "built_with": [parts.versions, parts.platform, parts.targets],
@@ -123,6 +130,7 @@ class Entry:
             "tensors": {key: names.get(id(tensor)) for key, tensor in tensors.items()},
             "devices": [str(tensor.device) for tensor in made],
             "made_from": used,
+            "checked": checked,
             "warnings": self._warnings,
         }
         return json.dumps(entry).encode(), b"".join(raw_bytes(tensor).numpy().tobytes() for tensor in made)
@@ -135,6 +143,8 @@ class Entry:
         state = stages.state_of(data["state"], weights, kept)
         known = {**weights, **folding.run(recipe, weights), **state}
         if any(tensor_digest(known[name]) != digest for name, digest in entry["made_from"].items()):
+            return None
+        if any(_as_checked(known[name], operand) != was for name, (operand, was) in entry["checked"].items()):
             return None
         tensors, start, devices = {}, length, iter(entry["devices"])
         for key, name in entry["tensors"].items():
@@ -156,3 +166,8 @@ class Entry:
         private.use_nested_calls(parts.split.graph, signature.names, in_spec, out_spec)
         parts = replace(parts, signature=signature, **source.fields(state))
         return Recalled(parts, entry["warnings"])
+
+
+def _as_checked(tensor: torch.Tensor, operand: bool) -> str:
+    """What the value checks saw of a constant: nothing, if it is an ordinary weight."""
+    return tensor_digest(tensor) if is_checked_by_value(tensor, operand) else ""

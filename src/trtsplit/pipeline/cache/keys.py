@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from trtsplit.common import torch_private as private
+from trtsplit.common.torch_sandbox import torch_rule
 from trtsplit.common.torch_symbols import shape_facts
 from trtsplit.converters.engines.cache_key import Keys
 from trtsplit.converters.engines.fingerprints import function_text, is_from_library, tensor_digest
@@ -125,7 +126,8 @@ def _op(op: Any) -> str:
         return private.qualified_name(op)
     if private.is_composite(op) and str(op) != "torchao.dequantize_affine.default":  # that one stays whole
         raise Uncacheable(f"lowering runs the code of the custom op {op}")
-    return f"{private.schema(op)}{op.tags}{private.has_side_effect(op)}"
+    rule = None if private.is_composite(op) else torch_rule(op)  # healing would use it
+    return f"{private.schema(op)}{op.tags}{private.has_side_effect(op)}{function_text(rule)}"
 
 
 def _value(value: Any) -> Any:
@@ -149,4 +151,5 @@ def _weights(source: Source) -> Iterator[Any]:
             raise Uncacheable(f"the weight {name} isn't a plain tensor")
         limit = _MAX_INDICES if tensor.dtype in (torch.int64, torch.int32, torch.bool) else _MAX_SCALARS
         shared = [memory.setdefault(owner, len(memory)) for owner in (id(tensor), private.storage_id(tensor))]
-        yield name, _value(tensor), shared, name in read and tensor.numel() <= limit and tensor_digest(tensor)
+        values = name in read and tensor.numel() <= limit and tensor_digest(tensor)
+        yield name, _value(tensor), tensor.requires_grad, shared, values

@@ -1,0 +1,95 @@
+"""What must change a key, and what mustn't reach the folded constants."""
+
+import functools
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import trtsplit
+from tests.cases import rnd
+from tests.converters.lowering.lowered import Net
+from tests.networks import through_networks
+from tests.support import assert_same
+from trtsplit.converters.engines.fingerprints import function_text
+from trtsplit.converters.layers.table import is_built_in
+from trtsplit.converters.torch_trt import internals
+
+X = (rnd(4, 4),)
+aten = torch.ops.aten
+
+
+def holding(item):
+    return lambda x: item.scale(x)
+
+
+def module(value):
+    made = types.ModuleType("helpers")
+    made.scale = lambda x: x * value
+    return made
+
+
+class Scaler:
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self, x):
+        return x * self.value
+
+
+def around_stock(value):
+    stock = internals.converters_for(aten.sin.default)[-1].converter_implementation
+    return functools.wraps(stock)(lambda *args: (stock(*args), value))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: holding(np.full(3, n)),
+        lambda n: holding([n] * 2000),
+        lambda n: holding({n, "a"}),
+        lambda n: holding((torch.sin, torch.cos)[n]),
+        lambda n: holding((aten.sin.default, aten.cos.default)[n]),
+        lambda n: holding(types.SimpleNamespace(scale=n)),
+        lambda n: holding(module(n)),
+        lambda n: Scaler(n).__call__,
+        Scaler,
+        around_stock,
+    ],
+)
+def test_what_a_function_names_is_in_its_text(make):
+    functions = [make(n) for n in (0, 0, 1)]
+    first, same, other = map(function_text, functions)
+    assert first == same != other
+
+
+def test_a_wrapper_of_a_stock_converter_is_the_user_s():
+    assert is_built_in(internals.converters_for(aten.sin.default)[-1])
+    assert not is_built_in(types.SimpleNamespace(converter_implementation=around_stock(0)))
+
+
+def test_a_weight_that_becomes_a_mask_is_checked(tmp_path):
+    model, hits = Net(lambda m, x: x + m.bias, bias=rnd(4, 4)), []
+    for value in (0.0, 1.0, -torch.inf, -torch.inf):
+        model.bias[0, 0] = value
+        compiled = trtsplit.compile(model, X, cache_dir=tmp_path, min_block_size=1, dryrun=True)
+        hits.append("lower_seconds" not in compiled.stats)
+    assert hits == [False, True, False, True]
+
+
+def rotary(m, x):
+    with torch.autocast("cpu", enabled=False):
+        angles = m.rates[:, None] @ torch.arange(1001, 1005).float()[None]
+        y = x @ m.w
+    return x @ m.w, y + angles.sin()
+
+
+def test_the_caller_s_autocast_is_applied_once(tmp_path):
+    model = Net(rotary, rates=rnd(4), w=rnd(4, 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        for is_warm in (False, True):
+            compiled = trtsplit.compile(model, X, cache_dir=tmp_path, min_block_size=1, dryrun=True)
+            assert ("lower_seconds" not in compiled.stats) == is_warm
+            assert_same(compiled(*X), model(*X))
+            assert_same(through_networks(compiled)(*X)[1], model(*X)[1], atol=1e-3, rtol=1e-3)
