@@ -93,3 +93,12 @@ def test_the_caller_s_autocast_is_applied_once(tmp_path):
             assert ("lower_seconds" not in compiled.stats) == is_warm
             assert_same(compiled(*X), model(*X))
             assert_same(through_networks(compiled)(*X)[1], model(*X)[1], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("shapes", [None, (({0: torch.export.Dim("rows", max=9)},),)])
+def test_validators_take_after_a_hit_what_they_took_before(tmp_path, shapes):
+    model = Net(lambda m, x: (x + m.bias[0]).sort()[0], bias=rnd(4, 4))
+    settings = {"dynamic_shapes": shapes, "min_block_size": 1, "dryrun": True}
+    cold, warm = (trtsplit.compile(model, X, cache_dir=tmp_path, **settings) for _ in range(2))
+    assert "lower_seconds" not in warm.stats and len(cold.plan.segments) == 1
+    assert_same(through_networks(warm)(*X), model(*X))

@@ -12,15 +12,14 @@ from torch import fx
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_symbols import FUNCTIONS, Fakes
+from trtsplit.common.torch_tracing import tensor_meta
 from trtsplit.errors import FolderError
 from trtsplit.partitioners.analysis import bodies
 from trtsplit.storage import graph_json
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# What tracing left for its own use, or what "val" says again.
-_DROPPED = frozenset(
-    ("from_node", "tensor_meta", "unbacked_bindings", "source_fn_stack", "seq_nr", "original_aten")
-)
+# What tracing left for its own use.
+_DROPPED = frozenset(("from_node", "unbacked_bindings", "source_fn_stack", "seq_nr", "original_aten"))
 _RECORDS = {bodies.VERDICT: bodies.Verdict}
 
 
@@ -41,6 +40,8 @@ def encode(gm: fx.GraphModule) -> Any:
     seen: dict[tuple[str, int], int | None] = {}
 
     def number(key: str, item: Any) -> int | None:
+        if key == "tensor_meta":  # validators read it; it is worked out again from "val"
+            item = None
         try:
             data = _value(item, symbols) if key == "val" else graph_json.encode(item)
         except FolderError:
@@ -66,9 +67,17 @@ def restore(gm: fx.GraphModule, data: Any) -> None:
         for key, item in data["entries"]
     ]
     entries = [(key, _RECORDS[key](*item) if key in _RECORDS else item) for key, item in entries]
+    layouts: dict[int, Any] = {}
     for node, numbers in zip(_nodes(gm), data["nodes"], strict=True):
         for key, item in map(entries.__getitem__, numbers):
             node.meta[key] = dict(item) if type(item) is dict else item  # Torch-TensorRT pops from these
+        value = node.meta.get("val")
+        if "tensor_meta" in node.meta and isinstance(value, torch.Tensor):
+            node.meta["tensor_meta"] = layouts.get(id(value)) or layouts.setdefault(
+                id(value), tensor_meta(value)
+            )
+        else:
+            node.meta.pop("tensor_meta", None)
 
 
 def _value(value: Any, symbols: dict[str, Any]) -> Any:
