@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as surel
 
 from trtsplit.common import process
 from trtsplit.common import torch_private as private
+from trtsplit.partitioners.analysis.bodies import readers_of
 from trtsplit.partitioners.analysis.op_traits import traits_of
 
 aten = torch.ops.aten
@@ -46,6 +47,8 @@ class Update(NamedTuple):
     kwargs: dict[str, Any]
     #: The node that does the work in the functional graph.
     source: fx.Node
+    #: The ``copy`` that reads the values there, if ``source`` gets them through one.
+    reader: fx.Node | None = None
 
 
 def value(item: Any) -> Any:
@@ -100,7 +103,8 @@ class _Search:
             steps = (*steps, *more)
             return self.peel(part, steps, old, depth - 1) or _copying(old, steps, part, node)
         if node.target in _IN_PLACE and (old := self.origin(node.args[0], steps, old)):
-            return Update(old, steps, _IN_PLACE[node.target], node.args[1:], node.kwargs, node)
+            args: Any = fx.map_arg(node.args[1:], _copied)
+            return Update(old, steps, _IN_PLACE[node.target], args, node.kwargs, node)
         return None
 
     def origin(self, node: Any, steps: tuple[Step, ...], old: fx.Node | None) -> fx.Node | None:
@@ -136,6 +140,13 @@ def _alike(a: Any, b: torch.Tensor) -> bool:
     return isinstance(a, torch.Tensor) and a.dtype == b.dtype and same_sizes(a.shape, b.shape)
 
 
+def _copied(node: Any) -> Any:
+    """``x`` for a plain ``copy(view, x)``, so that the view isn't read. Not if a write could change ``x``."""
+    source = node.args[1] if node.target is aten.copy.default else None
+    fresh = isinstance(source, fx.Node) and source.op == "call_function" and not may_alias(source)
+    return source if fresh and _alike(value(source), value(node)) else node
+
+
 def _same_place(a: Any, b: torch.Tensor) -> bool:
     if not (_alike(a, b) and surely(a.storage_offset() == b.storage_offset())):
         return False
@@ -149,7 +160,7 @@ def _copying(old: fx.Node, steps: tuple[Step, ...], part: Any, source: fx.Node) 
     while inner.op == "call_function" and inner.target not in _RESHAPES and (undo := _inverse(inner)):
         inner, more = inner.args[0], [*more, undo]
     if inner.target is aten.copy.default and isinstance(inner.args[1], fx.Node):
-        part, steps = inner.args[1], (*steps, *more)
+        return Update(old, (*steps, *more), aten.copy_.default, (inner.args[1],), {}, source, inner)
     return Update(old, steps, aten.copy_.default, (part,), {}, source)
 
 
@@ -242,4 +253,6 @@ def is_size_read(node: fx.Node) -> bool:
 
 def may_alias(node: fx.Node) -> bool:
     """Whether the node's value may share memory with one of its inputs."""
+    if readers_of(node):  # torch refuses a branch or a loop that returns a view of its input
+        return False
     return node.op == "call_function" and (node.target is operator.getitem or traits_of(node.target).aliases)

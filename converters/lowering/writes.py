@@ -175,9 +175,8 @@ class _Writer:
         # An operand must keep its value until it is used, and a result its own after the call.
         held = {}
         for operand in filter(_is_tensor, operands):
-            first = min(
-                (user for user in operand.users if user in unneeded or user is update.source), default=new
-            )
+            reads = (u for u in operand.users if u in unneeded or u in (update.source, update.reader))
+            first = min(reads, default=new)
             if operand in memory or (_writes_between(first, last) and operand in _views(self.targets, copy)):
                 with self.graph.inserting_before(first):
                     held[operand] = self._add(aten.clone.default, (operand,), update.source.meta)

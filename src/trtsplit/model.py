@@ -88,7 +88,8 @@ class CompiledModel(Mirror):
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModel:
         """A copy with its own weights and state. Like a loaded model, it can't be rebuilt."""
         self._check_weights()
-        split, weights = copy.deepcopy((self._parts.split, self._parts.weights), memo)
+        with torch.inference_mode(False):  # or its state couldn't be written outside that mode
+            split, weights = copy.deepcopy((self._parts.split, self._parts.weights), memo)
         return CompiledModel(replace(self._parts, split=split, weights=weights), self._backend)
 
     def __getstate__(self) -> Any:
@@ -131,6 +132,7 @@ class CompiledModel(Mirror):
             self._ready()
             kwargs = kwargs and without_defaults(kwargs, self._defaults, parts.signature.names)
             flat = parts.signature.flatten(args, kwargs)
+            states.check_apart(parts, flat)
         if not self._program:
             with self._linking:
                 if not self._program:

@@ -279,3 +279,12 @@ def test_under_torch_tensorrt_a_cond_stays_in_pytorch(fast):
         )
     assert "sum" in split._run_on_acc_0.code and "higher_order" not in split._run_on_acc_0.code
     assert_right_either_way(split, torch.relu)
+
+
+def test_a_body_that_cannot_be_traced_is_explained():
+    class Model(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: x * len(open(__file__).name), torch.sin, (x,))
+
+    with pytest.raises(trtsplit.ModelError, match="(?s)can't be exported.*Explanation: .*open"):
+        trtsplit.compile(Model(), (torch.ones(3),), dryrun=True)

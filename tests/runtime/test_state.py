@@ -64,6 +64,14 @@ def test_prefill_and_decode_share_one_cache(through, tmp_path):
     assert_close(prefill.cache.cpu(), Cached().cache)
 
 
+def test_a_copy_made_in_inference_mode_runs_outside_it():
+    model, args = Cached(), call(1, 2, 3)
+    result = dry(model)
+    with torch.inference_mode():
+        twin = copy.deepcopy(result)
+    assert_close(twin(*args), model(*args))
+
+
 class Wrapped(nn.Module):
     def __init__(self):
         super().__init__()

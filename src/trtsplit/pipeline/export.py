@@ -50,6 +50,10 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
             hint = "It branches on a tensor's value: use torch.cond or torch.where there."
         elif "Constraints violated" in str(error):
             hint = " ".join(str(error).partition("\n")[2].partition("The error above")[0].split())[:600]
+        elif failed_in_a_body(error) and (
+            cause := str(error).partition("\n")[2].partition("Hint:")[0].split()
+        ):
+            hint = " ".join(cause)[:600]  # the first line says only that a body couldn't be traced
         raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
+from trtsplit.common.overlap import first_overlap
 from trtsplit.errors import ModelError
 from trtsplit.partitioners.analysis.values import raw_bytes
 from trtsplit.runtime.parts import Parts
@@ -22,6 +24,17 @@ def note_initial(parts: Parts) -> None:
                 uniform = torch.equal(elements, elements[:1].expand_as(elements))
                 kept = (kept[(0,) * kept.ndim] if uniform else kept).cpu()
             parts.initial[name] = kept.clone()
+
+
+def check_apart(parts: Parts, inputs: Sequence[Any]) -> None:
+    """Export orders a read of an input against no write to a buffer, so it might see the old contents."""
+    names = list(parts.state)
+    tensors = [*(parts.weights[name] for name in names), *inputs]
+    if (pair := first_overlap(tensors, range(len(names)))) and pair[1] >= len(names):
+        raise ModelError(
+            f"The model writes to its buffer {names[pair[0]]}, which shares memory with the input "
+            f"{parts.signature.inputs[pair[1] - len(names)].name}. Export assumed that they don't; pass a clone."
+        )
 
 
 def reset(parts: Parts) -> None:

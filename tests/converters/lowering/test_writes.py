@@ -196,15 +196,53 @@ def test_an_input_is_written_however_it_is_laid_out(dtype, through):
     assert run.runs == 4
 
 
-def test_an_input_that_lies_in_a_cache_is_read_in_order():
-    model = Cached(lambda c, x, p: c.index_copy_(2, p, x[:, :, :3] + 1))
-    model.forward = lambda x, p: (model.write(model.cache, x, p), x * 2)[1]
-    run = through_networks(compiled(model, (torch.randn(SHAPE), torch.arange(3))))
-    run(torch.randn(SHAPE), torch.arange(3))
-    expected = run.cache.clone()
-    expected[:, :, 1:4] = expected[:, :, :3] + 1
-    assert_close(run(run.cache, torch.arange(1, 4)), expected * 2)
-    assert run.runs == 1
+@pytest.mark.parametrize("write", [IN_ENGINE["index_copy"], IN_PYTORCH["adds"]])
+def test_an_input_that_lies_in_a_cache_is_refused(write):
+    result = compiled(Cached(write))
+    with pytest.raises(trtsplit.ModelError, match="buffer cache, which shares memory with the input x"):
+        result(result.cache[:, :, 2:5], torch.arange(3))
+    assert_close(result.cache.cpu(), Cached().cache)
+
+
+@on_networks_and_engines
+def test_computed_values_are_written_to_the_end_in_an_engine(through):
+    model = Cached(put(lambda x, p: (ALL, ALL, slice(-x.shape[2], None)), torch.sin))
+    result = compiled(model, dynamic_shapes=DYNAMIC)
+    assert len(result.plan.in_place) == len(result.plan.engines) == 1
+    assert_same_calls(through(result), model, [call(*p) for p in OTHER_LENGTHS])
+
+
+@pytest.mark.parametrize("names", [("cache", "other"), ("other", "cache")])
+def test_a_value_taken_from_a_buffer_outlives_a_write_to_it(names):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name in names:
+                self.register_buffer(name, torch.randn(SHAPE))
+
+        def forward(self, x, p):
+            kept = torch.empty_like(x).copy_(self.other[:, :, :3])
+            self.other[:, :, :3] = x
+            self.cache.copy_(self.cache.slice_scatter(kept, 2, 4, 7))
+            return kept + 1
+
+    model = Model()
+    assert_same_calls(through_networks(compiled(model)), model, [call(*p) for p in CALLS])
+
+
+def test_a_cond_that_reads_the_old_contents_causes_no_copy():
+    class Model(Cached):
+        def forward(self, x, p):
+            before = torch.cond(x.sum() > 0, lambda: self.cache.sum(2), lambda: self.cache.amax(2))
+            self.cache.index_copy_(2, p, x)
+            return before + self.cache.sum(2)
+
+    model = Model()
+    result = compiled(model)
+    calls = [(sign * x.abs(), p) for sign in (1, -1) for x, p in [call(1, 2, 3)]]
+    assert_same_calls(through_networks(result), model, calls)
+    assert "aten.copy_.default" not in {node.op for node in result.plan.nodes}
+    assert "trtsplit.write_at_.default" in {node.op for node in result.plan.nodes}
 
 
 def test_a_reader_of_the_old_contents_keeps_the_write_out_of_engines():
