@@ -286,5 +286,5 @@ def test_a_body_that_cannot_be_traced_is_explained():
         def forward(self, x):
             return torch.cond(x.sum() > 0, lambda x: x * len(open(__file__).name), torch.sin, (x,))
 
-    with pytest.raises(trtsplit.ModelError, match="(?s)can't be exported.*Explanation: .*open"):
+    with pytest.raises(trtsplit.ModelError, match=r"(?s)can't be exported.*Explanation: .*open"):
         trtsplit.compile(Model(), (torch.ones(3),), dryrun=True)
