@@ -91,9 +91,7 @@ class _Search:
         if node.op != "call_function" or not depth:
             return None
         if node.target is aten.copy.default:
-            source = node.args[1]
-            plain = isinstance(source, fx.Node) and _alike(value(source), value(node))
-            return self.peel(source, steps, old, depth - 1) if plain else None
+            return self.peel(node.args[1], steps, old, depth - 1) if _is_plain_copy(node) else None
         if undo := _inverse(node):
             return self.peel(node.args[0], (*steps, undo), old, depth - 1)
         if found := _put_back(node):
@@ -103,8 +101,10 @@ class _Search:
             steps = (*steps, *more)
             return self.peel(part, steps, old, depth - 1) or _copying(old, steps, part, node)
         if node.target in _IN_PLACE and (old := self.origin(node.args[0], steps, old)):
-            args: Any = fx.map_arg(node.args[1:], _copied)
-            return Update(old, steps, _IN_PLACE[node.target], args, node.kwargs, node)
+            # In copy(view, x) the view gives only a shape. Taking x itself leaves the old contents unread.
+            reader: Any = next(filter(_is_plain_copy, node.args[1:]), None)
+            args = tuple(arg.args[1] if reader and arg is reader else arg for arg in node.args[1:])
+            return Update(old, steps, _IN_PLACE[node.target], args, node.kwargs, node, reader)
         return None
 
     def origin(self, node: Any, steps: tuple[Step, ...], old: fx.Node | None) -> fx.Node | None:
@@ -140,11 +140,9 @@ def _alike(a: Any, b: torch.Tensor) -> bool:
     return isinstance(a, torch.Tensor) and a.dtype == b.dtype and same_sizes(a.shape, b.shape)
 
 
-def _copied(node: Any) -> Any:
-    """``x`` for a plain ``copy(view, x)``, so that the view isn't read. Not if a write could change ``x``."""
-    source = node.args[1] if node.target is aten.copy.default else None
-    fresh = isinstance(source, fx.Node) and source.op == "call_function" and not may_alias(source)
-    return source if fresh and _alike(value(source), value(node)) else node
+def _is_plain_copy(node: Any) -> bool:
+    """Whether it is a ``copy`` that neither casts nor broadcasts."""
+    return getattr(node, "target", None) is aten.copy.default and _alike(value(node.args[1]), value(node))
 
 
 def _same_place(a: Any, b: torch.Tensor) -> bool:

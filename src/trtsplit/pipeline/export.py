@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,7 +36,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
     try:
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-        with exclusive(), paused_gc(), recurrent.kept_whole(model), traced_with_sources(model):
+        with exclusive(), paused_gc(), recurrent.kept_whole(model), traced_with_sources(model), _mode(model):
             program = torch_export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
         recurrent.reveal(program.graph_module)
         return with_plain_buffers(with_plain_weights(program))
@@ -55,6 +56,12 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         ):
             hint = " ".join(cause)[:600]  # the first line says only that a body couldn't be traced
         raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
+
+
+def _mode(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Parameters that were made in inference mode can be traced only in it."""
+    made_there = any(weight.requires_grad and weight.is_inference() for weight in model.parameters())
+    return torch.inference_mode() if made_there else contextlib.nullcontext()
 
 
 def _distinct(examples: Any) -> Any:

@@ -212,6 +212,19 @@ def test_computed_values_are_written_to_the_end_in_an_engine(through):
     assert_same_calls(through(result), model, [call(*p) for p in OTHER_LENGTHS])
 
 
+@pytest.mark.parametrize("source", [lambda c, x: x, lambda c, x: c[:, :, -1 - x.shape[2] : -1]])
+def test_values_written_to_the_end_are_those_before_any_later_write(source):
+    def write(c, x, p):
+        c[:, :, -x.shape[2] :] = source(c, x).clone()
+        x[:, 1] = 7
+
+    model = Cached(write)
+    run = through_networks(compiled(model, dynamic_shapes=DYNAMIC))
+    for args in (call(*p) for p in OTHER_LENGTHS):
+        twins = copy.deepcopy(args)
+        assert_close((run(*args), args, run.cache), (model(*twins), twins, model.cache))
+
+
 @pytest.mark.parametrize("names", [("cache", "other"), ("other", "cache")])
 def test_a_value_taken_from_a_buffer_outlives_a_write_to_it(names):
     class Model(torch.nn.Module):
