@@ -210,7 +210,10 @@ def _on_sizes(compute: Callable[..., Value], net: Layers, *operands: Value) -> V
 
 
 def _gives_number(node: fx.Node, *operands: Any) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat)
+    """Not a floor or remainder of floats, which jumps where float32 and Python's float64 round differently."""
+    value = node.meta.get("val")
+    jumps = node.target in (operator.floordiv, operator.mod)
+    return isinstance(value, torch.SymInt) or (isinstance(value, torch.SymFloat) and not jumps)
 
 
 def _layer(operation: str) -> Callable[..., Value]:

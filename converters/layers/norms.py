@@ -1,4 +1,4 @@
-"""Batch normalisation by the batch's own statistics, or with parameters of another type than the input."""
+"""Batch normalisation by the batch's own statistics, or with parameters that the input's type can't hold."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from trtsplit.converters.layers.table import converter
 from trtsplit.converters.layers.toolkit import Layers, Value, rank
 
 aten = torch.ops.aten
+
+#: float16 holds a smaller epsilon to less than two digits, or as 0.
+MIN_HALF_EPSILON = 5e-6
 
 
 def _normalise(
@@ -49,7 +52,8 @@ def batch_norm(net: Layers, x: Value, weight: Value, bias: Value, *rest: Any) ->
 def _mixes_types(node: fx.Node, x: Tensor, *rest: Any) -> bool:
     """Torch-TensorRT makes a missing weight or bias float32, and folds the statistics in their own type."""
     reads_first = all(user.args[1:] == (0,) for user in node.users)
-    return reads_first and any(getattr(tensor, "dtype", torch.float32) != x.dtype for tensor in rest[:4])
+    is_mixed = any(getattr(tensor, "dtype", torch.float32) != x.dtype for tensor in rest[:4])
+    return reads_first and (is_mixed or (x.dtype == torch.float16 and 0 < rest[-1] < MIN_HALF_EPSILON))
 
 
 @converter(aten._native_batch_norm_legit_no_training.default, when=_mixes_types)

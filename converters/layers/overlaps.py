@@ -25,11 +25,14 @@ def _cuts_last(node: fx.Node, x: Tensor, dim: int, size: Any, step: Any) -> bool
     return x.ndim > 0 and dim % x.ndim == x.ndim - 1 and isinstance(size, int) and isinstance(step, int)
 
 
-@converter(aten.unfold_copy.default, when=_cuts_last)
+@converter(aten.unfold.default, aten.unfold_copy.default, when=lambda node, x, *_: x.ndim > 0)
 def frames(net: Layers, x: Value, dim: int, size: int, step: int) -> Value:
+    """The frames take the place of ``dim``, and each frame's entries are a new last dimension."""
+    dim %= rank(x)
     count = net.add(net.floor_div(net.sub(net.size(x, dim), size), step), 1)
-    starts = net.mul(net.tensor(net.arange(count), torch.int32), step)
-    return net.gather(x, net.add(net.unsqueeze(starts, 1), net.tensor(net.arange(size), torch.int32)), dim)
+    starts = net.binary("PROD", net.arange(count), step, torch.int32)
+    cut = net.gather(x, net.binary("SUM", net.unsqueeze(starts, 1), net.arange(size), torch.int32), dim)
+    return net.permute(cut, [*range(dim + 1), *range(dim + 2, rank(cut)), dim + 1])
 
 
 def _adds_along_last(node: fx.Node, x: Tensor, sizes: Sequence[Any], dim: int, size: Any, step: Any) -> bool:

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtsplit.converters.layers.elementwise import fits
 from trtsplit.converters.layers.table import converter, stock_takes
-from trtsplit.converters.layers.toolkit import Layers, Value, computed_in, dtype_of, rank
+from trtsplit.converters.layers.toolkit import Layers, Value, computed_in, dtype_of, is_number, rank
 
 aten = torch.ops.aten
 
@@ -90,13 +90,20 @@ def integer_product(net: Layers, a: Value, b: Value) -> Value:
 def _scales_oddly(node: fx.Node, x: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> bool:
     if not x.is_floating_point():
         return _is_small_integer_product(node, a, b)
-    return not (fits(beta, x.dtype) and fits(alpha, x.dtype)) or beta == 0
+    return not (fits(beta, x.dtype) and fits(alpha, x.dtype)) or beta == 0 or _may_overflow(x.dtype, alpha)
+
+
+def _may_overflow(dtype: torch.dtype, alpha: Any) -> bool:
+    """Eager scales a product before it rounds it, so the product alone may be past float16's range."""
+    return dtype == torch.float16 and not (is_number(alpha) and abs(alpha) >= 1)
 
 
 @converter(aten.addmm.default, when=_scales_oddly)
 def addmm(net: Layers, x: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
     """With ``beta`` 0, eager doesn't read ``x``, which may hold NaN."""
     dtype = computed_in(net.dtype)
+    if _may_overflow(net.dtype, alpha):
+        a, b = net.aligned([a, b], dtype)
     product = net.matmul(a, b) if dtype.is_floating_point else integer_product(net, a, b)
     product = net.binary("PROD", product, alpha, dtype)
     return product if beta == 0 else net.add(product, net.binary("PROD", x, beta, dtype))

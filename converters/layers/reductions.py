@@ -96,3 +96,9 @@ def cumsum(net: Layers, x: Value, dim: int, **_: Any) -> Value:
 @converter(aten._softmax.default, when=lambda node, x, *_: not x.ndim)
 def softmax_of_one(net: Layers, x: Value, *_: Any) -> Value:
     return net.add(net.sub(x, x), 1)  # NaN unless x is finite
+
+
+@converter(aten._softmax.default, when=lambda node, x, *_: x.ndim == 1 and not is_empty(x))
+def softmax_of_vector(net: Layers, x: Value, dim: int, to_float: bool) -> Value:
+    """The layer may refuse fewer than two dimensions."""
+    return net.squeeze(net.stock(net.with_rank(x, 2), 1, to_float), 0)

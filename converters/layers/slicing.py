@@ -108,6 +108,18 @@ def roll(net: Layers, x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> 
     return rolled if rows is x else net.reshape(rolled, net.shape(x))
 
 
+@converter(aten.diagonal.default, when=lambda node, x, *_: private.is_symbolic(x))
+def diagonal(net: Layers, x: Value, offset: int, first: int, second: int) -> Value:
+    """With both dimensions flattened into one, the diagonal is a slice with a step."""
+    pair = [first % rank(x), second % rank(x)]
+    x = net.permute(x, [dim for dim in range(rank(x)) if dim not in pair] + pair)
+    *leading, rows, columns = net.shape(x)
+    row, column = max(-offset, 0), max(offset, 0)
+    length = net.maximum(net.minimum(net.sub(rows, row), net.sub(columns, column)), 0)
+    places = net.add(net.mul(net.arange(length), net.add(columns, 1)), net.add(net.mul(columns, row), column))
+    return net.gather(net.reshape(x, [*leading, net.mul(rows, columns)]), places, -1)
+
+
 @converter(aten.squeeze.dim, aten.squeeze.dims, when=lambda node, x, _: _is_dynamic(node, x) or not x.ndim)
 def squeeze(net: Layers, x: Value, dims: int | Sequence[int]) -> Value:
     known = net.known_arguments()[0].shape

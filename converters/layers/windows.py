@@ -120,10 +120,10 @@ def _sample(net: Layers, x: Value, dim: int, count: Size, step: Value, mode: str
         positions = net.maximum(net.tensor(positions, torch.int64), 0)
         return net.gather(x, net.minimum(positions, net.sub(size, 1)), dim)
 
+    if mode != "CUBIC":  # eager copies a dimension whose size stays the same
+        step = net.where(net.equal(size, count), 1.0, step)
     if mode == "NEAREST":
         return read(net.mul(places, step))
-    if mode == "LINEAR":  # eager copies a dimension whose size stays the same
-        step = net.where(net.equal(size, count), 1.0, step)
     centres = net.sub(net.mul(net.add(places, 0.5), step), 0.5)
     centres = net.maximum(centres, 0.0) if mode == "LINEAR" else centres
     left = net.unary("FLOOR", centres)

@@ -35,6 +35,7 @@ def corrected(table: dict[Any, Decomposition], edition: int = EDITION) -> dict[A
     fixed = {**_ADDED, **fixed}
     if edition > 1:
         fixed[aten.istft.default] = istft
+        fixed = {op: fn for op, fn in fixed.items() if op not in _DROPPED_SINCE_2}
     for op, guard in (_GUARDED if edition == 1 else _GUARDED | _GUARDED_SINCE_2).items():
         if op in fixed:
             fixed[op] = guard(fixed[op])
@@ -219,3 +220,5 @@ _DROPPED = {
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
 }
+# These become as_strided, which depends on memory layout and converts for static shapes only.
+_DROPPED_SINCE_2 = {aten.unfold.default, aten.unfold_copy.default}

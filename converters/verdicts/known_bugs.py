@@ -93,6 +93,15 @@ def _miscounts(node: fx.Node) -> str | None:
     )
 
 
+def _divides_floats(node: fx.Node) -> str | None:
+    is_float = isinstance(node.meta.get("val"), torch.SymFloat)
+    return "Python divides these numbers in float64, which TensorRT lacks" if is_float else None
+
+
+def _attends_without_heads(node: fx.Node) -> str | None:
+    return "TensorRT's attention takes only rank 4" if getattr(_value(node.args[0]), "ndim", 4) == 3 else None
+
+
 def _multiplies_integers(node: fx.Node) -> str | None:
     is_whole = getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64)
     return "TensorRT has no matrix product of integers" if is_whole else None
@@ -108,7 +117,10 @@ _LEFT_OVER: dict[Any, Check] = {
     aten.topk.default: _sorts_vector,
     aten._scaled_dot_product_efficient_attention.default: _misaligns_causal_mask,
     aten._scaled_dot_product_cudnn_attention.default: _misaligns_causal_mask,
+    aten.scaled_dot_product_attention.default: _attends_without_heads,
     aten.arange.start_step: _miscounts,
+    operator.floordiv: _divides_floats,
+    operator.mod: _divides_floats,
     aten.index_put.default: _skips_slices,
     **dict.fromkeys(RESIZES, _misplaces_samples),
     **dict.fromkeys((*PRODUCTS, aten.addmm.default), _multiplies_integers),
