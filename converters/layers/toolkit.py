@@ -20,6 +20,7 @@ from trtsplit.common.torch_schemas import with_defaults
 from trtsplit.converters.torch_trt import internals
 from trtsplit.converters.torch_trt.converting import call_stock_converter
 from trtsplit.converters.torch_trt.internals import trt
+from trtsplit.partitioners.analysis.op_traits import traits_of
 
 Value = Any
 Size = Any
@@ -181,7 +182,8 @@ class Layers:
         if value is not None and isinstance(meta, torch.Tensor):
             return self.tensor(value, meta.dtype)
         if isinstance(value, trt.ITensor) and type(meta) in _SYMBOLS:
-            narrow = torch.int32 if dtype_of(value) == torch.int64 and not _may_be_huge(meta) else None
+            is_small = dtype_of(value) == torch.int64 and not _may_be_huge(meta, self.node)
+            narrow = torch.int32 if is_small else None
             return self.reshape(self.tensor(value, narrow), [1])  # as Torch-TensorRT holds a size
         return value
 
@@ -374,8 +376,12 @@ class Layers:
         return self.out(self.trt.add_matrix_multiply(a, plain, b, transposed if transpose_b else plain))
 
 
-def _may_be_huge(size: Any) -> bool:
+def _may_be_huge(size: Any, node: fx.Node) -> bool:
+    """A number with no bound may be, unless a call reads it as a shape or a position."""
     ends = (*private.bounds(size), private.hint(size)) if isinstance(size, torch.SymInt) else (size,)
+    readers = (traits_of(user.target) for user in node.users)
+    if None in ends[:2] and all(traits.pointwise or traits.arithmetic for traits in readers):
+        return True
     return any(end is not None and abs(end) >= 2**31 for end in ends)
 
 

@@ -51,6 +51,12 @@ CASES = {
         lambda x, a: (torch.addmm(x, a, a.T, alpha=1 / 64), torch.addmm(x, a, a.T, beta=0, alpha=1e-5)),
         (rnd(2, 2).half(), (rnd(2, 64) + 100).half()),
     ),
+    "arithmetic_on_an_unbounded_size": Case(
+        lambda x: (x.long() * x.shape[0] ** 3, x * (x.shape[0] * 2**20), x[: x.shape[0] * 3 // 4] + 1),
+        (rnd(12) * 4,),
+        dynamic=({0: torch.export.Dim.DYNAMIC},),
+        others=((rnd(3000) * 4,),),
+    ),
     "tiny_epsilon_in_half": Case(dead_channel(), (rnd(4, 3).half(),)),
 }
 test_network, test_engine = case_tests(CASES)
