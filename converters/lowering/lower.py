@@ -102,6 +102,7 @@ def lower(
         recurrent.hide(prepared.graph_module)
         bodies.prepare(prepared)
         aliases.keep_replaced_values(prepared)
+        aliases.keep_memory_order(prepared)
     source, traced_whole = _decompose(
         prepared,
         stock.table_for(prepared.graph_module, table),

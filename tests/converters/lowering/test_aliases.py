@@ -39,3 +39,41 @@ def test_results_and_buffers_keep_their_values(function, splice):
     assert_same([gm(X + i) for i in range(3)], [eager(X + i) for i in range(3)])
     for name, buffer in gm.named_buffers():
         assert_same(buffer, getattr(eager, name))
+
+
+def written_after(x):
+    y = x.t() + 1
+    windows = y.view(4, -1, 1).as_strided((2, 2), (2, 1))
+    y.add_(1)
+    return windows
+
+
+def written_through(x):
+    y = x.t() + 1
+    y.as_strided((2, 2), (4, 1))[0].zero_()
+    return y
+
+
+def chunks(x):
+    y = (x + 1).t().view(2, 2, -1)
+    return y.as_strided((3, 2, y.shape[2]), (y.stride(1), *y.stride()[1:]))
+
+
+@pytest.mark.parametrize(("splice", "dynamic"), [(True, False), (False, False), (True, True)])
+def test_as_strided_reads_memory_as_eager_lays_it_out(splice, dynamic):
+    functions = [
+        chunks,
+        written_after,
+        written_through,
+        lambda x: (x + 1)[1:].view(-1).as_strided((2, 2), (2, 1), 5),
+        lambda x: (x + 1)[:1].view(-1).as_strided((2, 2), (4, 1)),
+        lambda x: x.split(2, 1)[1].view(-1, 2, 1).as_strided((3, 2), (4, 1)),
+        lambda x: x.t().clone().masked_fill_(x.t().contiguous() > 0, 1).as_strided((3, 3), (1, 2)),
+        lambda x: torch.as_strided_copy(x.t().view(2, 2, -1), (4, 2), (1, 4), x.shape[0]),
+    ]
+    model = Net(lambda m, x: [function(x) for function in functions])
+    shapes = (({0: torch.export.Dim("n", min=3, max=9)},),) if dynamic else None
+    lowered = lower(torch.export.export(model, (X,), dynamic_shapes=shapes), splice=splice)
+    assert bool(lowered.traced_whole) != splice
+    for x in (X, torch.cat([X, X + 1])) if dynamic else (X,):
+        assert_same(lowered.gm(x), model(x))
