@@ -33,7 +33,7 @@ class EngineCache:
     """Holds engines, and entries of other kinds. A key is 64 hexadecimal digits."""
 
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int = DEFAULT_SIZE) -> None:
-        self.folder, self.max_bytes = Path(folder).expanduser(), max_bytes
+        self.folder, self.max_bytes = Path(os.path.expanduser(folder)), max_bytes
         self._warned = False
         self._added: list[Path] = []  # since the last trim
         self._expendable: set[Path] = set()

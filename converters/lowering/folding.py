@@ -29,6 +29,7 @@ MAX_GROWN = 1 << 26
 _MAX_SPELLED_OUT = 64
 _REPEATS = (aten.expand.default, aten.repeat.default, aten.full.default)
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
+_UNSET = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 
 
 def must_stay(node: fx.Node, traits: Traits) -> bool:
@@ -81,6 +82,8 @@ def run(recipe: fx.GraphModule, weights: Mapping[str, torch.Tensor]) -> dict[str
                 args, kwargs = fx.map_arg((node.args, node.kwargs), held.__getitem__)
                 held[node] = node.target(*args, **kwargs)
                 del args, kwargs
+                if getattr(node.target, "overloadpacket", None) in _UNSET:
+                    held[node].zero_()  # or whatever was in that memory would go into engines and their keys
                 for used in private.inputs_of(node):
                     readers[used] -= 1
                     if not readers[used]:

@@ -115,3 +115,17 @@ def test_torch_tensorrts_exclusion_rules_hold():
     finally:
         rules.unregister_constant_fold_exclusion_rule("exp")
     assert ops(lowered.gm) == ["exp.default", "cos.default", "add.Tensor"]
+
+
+def test_memory_that_is_not_set_is_folded_to_zeros():
+    def function(m, x):
+        blanks = torch.empty(4, 4), torch.empty_strided((4, 4), (8, 2)), m.w.new_empty_strided((4, 4), (1, 4))
+        return [x + blank for blank in blanks]
+
+    recipe = lower(export(Net(function, w=X), (X,))).recipe
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    try:
+        constants = folding.run(recipe, {"w": X})
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert constants and not any(tensor.any() for tensor in constants.values())

@@ -188,3 +188,16 @@ def test_engines_with_or_in_bodies_are_built_for_new_weights(compile_):
     assert hit(warm) and warm.stats["built"]
     for args in ((x,), (-x,)):
         assert_matches(through_networks(warm), model, args, **CLOSE)
+
+
+def test_a_literal_in_a_branch_is_in_the_key(compile_):
+    def branching(last):
+        def shifted(x):
+            return x + torch.tensor([1.0] * 15 + [last]).view(4, 4)
+
+        return Fn(lambda x: torch.cond(x.abs().sum() > 0, shifted, torch.cos, (x,)))
+
+    for last, is_hit in ((2.0, False), (2.0, True), (3.0, False)):
+        compiled = compile_(branching(last), dryrun=True)
+        assert hit(compiled) == is_hit
+        assert_matches(through_networks(compiled), branching(last), X, **CLOSE)

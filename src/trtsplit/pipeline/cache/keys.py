@@ -107,9 +107,13 @@ def _graph(gm: fx.GraphModule, ops: dict[Any, str]) -> Iterator[Any]:
         if node.op == "call_function":
             target = ops.get(target) or ops.setdefault(target, _op(target))
         elif node.op in ("get_attr", "call_module"):
-            if not isinstance(child := private.fetch(gm, str(target)), fx.GraphModule):
+            child = private.fetch(gm, str(target))
+            if isinstance(child, fx.GraphModule):
+                yield from _graph(child, ops)
+            elif type(child) is torch.Tensor and child.layout == torch.strided and not child.is_meta:
+                yield tensor_digest(child)  # a literal in a branch or loop
+            else:
                 raise Uncacheable(f"the graph holds a {type(child).__name__}")
-            yield from _graph(child, ops)
         yield (
             node.name,
             node.op,
