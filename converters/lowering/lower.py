@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_sandbox import without_autocast
+from trtsplit.common.torch_tracing import forget_calls
 from trtsplit.converters.lowering import (
     aliases,
     bodies,
@@ -174,7 +175,7 @@ def _prepare(program: ExportedProgram, settings: Any, skipped: list[Recovered]) 
 
 
 def _decompose(
-    program: ExportedProgram, table: dict[Any, Any], trace_whole: str, keep_aliases: bool
+    program: ExportedProgram, table: dict[Any, Any], trace_whole: str, is_first_edition: bool
 ) -> tuple[fx.GraphModule, str]:
     """Splices, unless ``trace_whole`` gives a reason not to or one turns up. Returns that reason too."""
     if not trace_whole:
@@ -183,10 +184,12 @@ def _decompose(
         except Exception as error:  # if the program is at fault, the other way fails too and says why
             trace_whole = summary(error)
             log.debug("Tracing the whole program: %s", trace_whole, exc_info=not isinstance(error, Declined))
+    if not is_first_edition:
+        forget_calls(program)
     try:
         decomposed = program.run_decompositions(table)
         return private.unlifted(
-            decomposed if keep_aliases else stock.without_aliases(decomposed)
+            decomposed if is_first_edition else stock.without_aliases(decomposed)
         ), trace_whole
     except Exception as error:
         shared = "expected compiled_fn" in str(error)

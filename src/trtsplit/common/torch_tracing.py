@@ -116,6 +116,13 @@ def tracer(program: ExportedProgram, table: Mapping[Any, Any]) -> Iterator[Trace
         yield Tracer(mode, plain)
 
 
+def forget_calls(program: ExportedProgram) -> None:
+    """Empty torch's cache of ``program``'s calls on dynamic sizes. What is in it decides the names in a new trace."""
+    mode = private.fake_mode_of(node.meta.get("val") for node in program.graph.nodes)
+    if mode is not None and mode.shape_env is not None:
+        mode.shape_env.fake_tensor_cache.clear()
+
+
 @contextlib.contextmanager
 def inferring(mode: FakeTensorMode) -> Iterator[None]:
     """A context in which ops give fake results, dynamic sizes included."""

@@ -20,6 +20,7 @@ import trtsplit
 from tests.converters.lowering.first_edition import IMAGE, MODELS, SEQUENCE, Convolutions, Encoder
 from tests.converters.lowering.lowered import Net, lower, ops
 from tests.support import assert_matches
+from trtsplit.common.torch_export import quick_export
 from trtsplit.converters.torch_trt import host, internals
 from trtsplit.converters.torch_trt import lowering as stock
 
@@ -37,6 +38,18 @@ def test_a_plan_of_the_first_release_still_applies(name):
     assert compiled.plan.segments == plan.segments and plan.edition == 1 and plan.engines
     assert plan.healed or name != "healed"
     assert_matches(compiled, model, (x,))
+
+
+def test_a_module_and_its_exported_program_are_traced_whole_to_the_same_names():
+    def function(m, x):
+        y = nn.functional.max_pool2d(nn.functional.conv2d(x, m.w, stride=2), 2, ceil_mode=True)
+        return nn.functional.interpolate(y, scale_factor=1.5).flatten(2)
+
+    model, args = Net(function, w=torch.ones(2, 2, 3, 3)), (torch.ones(1, 2, 16, 16),)
+    shapes = (({2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO},),)
+    programs = (way(model, args, dynamic_shapes=shapes) for way in (quick_export, torch.export.export))
+    quick, plain = ([node.name for node in lower(p, splice=False).gm.graph.nodes] for p in programs)
+    assert quick == plain
 
 
 def test_a_pass_is_skipped_only_for_want_of_ops_that_it_names():
