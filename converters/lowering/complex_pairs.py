@@ -71,7 +71,10 @@ def _each_of_two(op: Any, edit: Editor, a: Any, b: Any, *args: Any) -> Pair:
 
 
 def _sum(sign: int, edit: Editor, a: Any, b: Any, *, alpha: Any = 1) -> Pair:
-    a, b = filled(edit, pair(edit, a)), pair(edit, b)
+    a, b = pair(edit, a), pair(edit, b)
+    if not isinstance(value(a.real), torch.Tensor):  # as in 1 - z
+        return _sum(1, edit, times(edit, b, sign * alpha), a)
+    a = filled(edit, a)
     if not isinstance(value(b.real), torch.Tensor):
         b = Pair(b.real * alpha, b.imag and b.imag * alpha) if alpha != 1 else b
     else:
@@ -173,8 +176,8 @@ def is_plain(node: fx.Node) -> bool:
         return not moves and (value(node).is_complex() or value(node).is_floating_point())
     if node.target is aten.pow.Tensor_Scalar:
         return isinstance(node.args[1], int | float) and 0 < node.args[1] < math.inf
-    if node.target is aten.full.default:
-        return not isinstance(node.args[1], fx.Node)
+    if node.target in (aten.full.default, aten.scalar_tensor.default):
+        return not isinstance(node.args[-1], fx.Node)
     is_real = isinstance(node.kwargs.get("alpha", 1), int | float)
     return is_real and node.kwargs.get("dtype") in (None, torch.complex64)
 
@@ -210,6 +213,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten._neg_view.default: partial(_each, aten.neg.default),
     aten._to_copy.default: _converted,
     aten.full.default: _full,
+    aten.scalar_tensor.default: lambda edit, fill, **_: _full(edit, [], fill),
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _padded,
     aten.where.self: _where,

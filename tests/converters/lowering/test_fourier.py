@@ -35,6 +35,12 @@ def arithmetic(x):
     return fft.irfft(mixed + masked), z.angle(), z.conj().imag, (z @ z.T).mean(0).abs()
 
 
+def with_numbers(x):
+    z = fft.rfft(x)
+    found = (1 - z, (1 + 2j) - z, torch.rsub(z, 2, alpha=3), z.masked_fill(z.abs() > 2, 0), z.sgn())
+    return [torch.view_as_real(result) for result in found]
+
+
 def round_trip(x, **options):
     options["window"] = torch.hann_window(options.get("win_length", 16), device=x.device) + 0.1
     length = options.pop("length", None)
@@ -61,6 +67,7 @@ CASES = {
     "every_norm": Case(every_norm, (rnd(3, 4, 5),), tolerance=CLOSE),
     "other_sizes": Case(other_sizes, (rnd(6, 8),), tolerance=CLOSE),
     "arithmetic": Case(arithmetic, (rnd(4, 8),), tolerance=CLOSE),
+    "with_numbers": Case(with_numbers, (rnd(4, 8),), tolerance=CLOSE),
     "longest": Case(lambda x: fft.rfft(x).abs(), (rnd(1024),), tolerance=CLOSE),
     "complex_weight": Case(Spectral(), (rnd(2, 3, 12),), tolerance=CLOSE),
     "stft": Case(
