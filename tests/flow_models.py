@@ -136,6 +136,30 @@ def attention_in_a_branch(m, x):
     return torch.cond(x.sum() > 0, attend, torch.sin, (x,))
 
 
+def loop_from_what_it_reads(m, x):
+    """Both carries start as one tensor, which the body reads too."""
+    z = m.b(x)
+    return torch.while_loop(
+        lambda i, *_: i < 3, lambda i, a, b: (i + 1, a + b + z, (a * b).sin()), (0, z, z)
+    )[1:]
+
+
+def scan_from_what_it_reads(m, x):
+    z = x.sum(0).cos()
+    return scan(lambda state, row: (state * z + row, state * 2), z, x)
+
+
+def cond_on_views_that_returns_one(m, x):
+    return torch.cond(x.sum() > 0, lambda a, b: a, lambda a, b: m.a(a) * b, (x, x[0]))
+
+
+def counting_down(m, x):
+    def body(i, total):
+        return i + 1, total / 2 + x[1 - i] * (7 // (i + 1) + 5 % (i + 2)) + -i
+
+    return torch.while_loop(lambda i, _: i < 2, body, (0, x[0].clone()))[1]
+
+
 def loop_with_a_break(m, x):
     def body(state, row):
         state = m.b(m.a(m.b(state + row)).abs().add(1).sqrt().lgamma().tanh().mul(2).sin().cos())

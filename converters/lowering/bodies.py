@@ -18,6 +18,8 @@ from torch.export import ExportedProgram
 from trtsplit.common import torch_private as private
 from trtsplit.common.torch_bodies import retarget
 from trtsplit.converters.lowering import counters, folding, shielding
+from trtsplit.converters.lowering.editing import Editor, value
+from trtsplit.errors import ModelError
 from trtsplit.partitioners.analysis import bodies
 from trtsplit.partitioners.analysis.op_traits import traits_of
 
@@ -28,17 +30,20 @@ Constants = Mapping[fx.Node, str]
 
 
 def prepare(program: ExportedProgram) -> None:
-    """Ready ``program``'s bodies for decomposition, which fails on one that holds a tensor."""
+    """Ready ``program``'s bodies for decomposition, which fails on one that holds a tensor or shares memory."""
     gm = program.graph_module
     if bodies.holders(gm):
         _prepare(gm)
         program.constants.update({str(n.target): private.fetch(gm, str(n.target)) for n in _tensors(gm)})
 
 
-def _prepare(gm: fx.GraphModule) -> None:
+def _prepare(gm: fx.GraphModule) -> bool:
+    """Returns whether a body, at any depth, now gives a copy where the model gives shared memory."""
+    any_copied = False
     for node in bodies.holders(gm):
+        copied = False
         for body in bodies.bodies_of(gm, node).values():
-            _prepare(body)
+            copied |= _prepare(body)
             shielding.anchor_draws(body)
             for copy in body.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
                 retarget(copy, aten.clone.default)  # or a write to the copy would count as one to the input
@@ -48,21 +53,97 @@ def _prepare(gm: fx.GraphModule) -> None:
             for path in paths:
                 registry, name = private.slots(body, path)[-1]
                 del registry[name]
+            copied |= _separate_results(body)
+        if copied:
+            any_copied = True
+            _refuse_later_writes(gm, node)
+        _separate_inputs(gm, node)
         if "true" in bodies.readers_of(node):
             _return_writes(gm, node)
         for changed in (gm, *bodies.bodies_of(gm, node).values()):
             changed.recompile()
+    return any_copied
+
+
+def _separate_results(body: fx.GraphModule) -> bool:
+    """Copy each result that shares memory with an input or another result. Returns whether there was one."""
+    taken = set(map(_memory, body.graph.find_nodes(op="placeholder")))
+    before = bodies.results_of(body)
+    results = [_unshared(result, taken) for result in before]
+    output = body.graph.output_node()
+    if results != before:
+        output.args = (tuple(results) if isinstance(output.args[0], tuple | list) else results[0],)
+    return results != before
+
+
+def _separate_inputs(gm: fx.GraphModule, holder: fx.Node) -> None:
+    """Copy each input that shares memory with a later one, as a loop's first value often does."""
+    inner = bodies.bodies_of(gm, holder)
+    if any(map(_written, inner.values())):  # a write to one would have to show in the other
+        return
+    args: Any = holder.args
+    is_scan = holder.target is torch.ops.higher_order.scan
+    if is_scan and any([*args[1], *args[-1]].count(first) > 1 for first in args[1]):
+        raise ModelError(
+            f"{holder.name} starts a carry from a tensor that it is also given otherwise, which torch.export "
+            "traces wrongly. Clone that tensor, or pass the nn.Module."
+        )
+    _hand_in_once(gm, holder)
+    # The sequences of a scan or map are left out, since torch copies their rows.
+    carried = [1] if is_scan else [2] if "condition" in inner else []
+    taken: set[Any] = set()
+    for position in (len(args) - 1, *carried):
+        given: Any = holder.args[position]
+        found = [_unshared(item, taken, holder) for item in reversed(given)]
+        holder.update_arg(position, type(given)(reversed(found)))
+
+
+def _hand_in_once(gm: fx.GraphModule, holder: fx.Node) -> None:
+    """Leave the bodies one input for a tensor that ``holder`` hands them several times."""
+    repeated = False
+    for body in bodies.bodies_of(gm, holder).values():
+        first: dict[fx.Node, fx.Node] = {}
+        for outer, inner in bodies.shared_inputs(holder, body):
+            if isinstance(value(outer), torch.Tensor) and first.setdefault(outer, inner) is not inner:
+                inner.replace_all_uses_with(first[outer])
+                repeated = True
+    if repeated:
+        bodies.drop_unread_inputs(gm, holder)
+
+
+def _unshared(item: Any, taken: set[Any], reader: fx.Node | None = None) -> Any:
+    """``item``, or if its memory is ``taken``, a copy made just before ``reader`` or the output."""
+    if not isinstance(value(item), torch.Tensor):
+        return item
+    if _memory(item) not in taken:
+        taken.add(_memory(item))
+        return item
+    copy = Editor(item)(aten.clone.default, item)
+    (reader or item.graph.output_node()).prepend(copy)
+    return copy
+
+
+def _refuse_later_writes(gm: fx.GraphModule, holder: fx.Node) -> None:
+    """Whether the results of ``holder`` share memory depends on the data, and only a write could tell."""
+    near = set(map(_memory, (*holder.all_input_nodes, *holder.users)))
+    for write, targets in shielding.effectful(gm).items():
+        if write > holder and not near.isdisjoint(map(_memory, targets)):
+            raise ModelError(
+                f"A body of {holder.name} returns one of its inputs, or one tensor twice, and the model later "
+                f"writes to an input or a result of it ({write.target}). Return a clone from the body."
+            )
+
+
+def _written(gm: fx.GraphModule) -> list[int]:
+    """The positions of the inputs that ``gm`` writes to."""
+    targets = {_memory(target) for found in shielding.effectful(gm).values() for target in found}
+    return [i for i, node in enumerate(gm.graph.find_nodes(op="placeholder")) if _memory(node) in targets]
 
 
 def _return_writes(gm: fx.GraphModule, holder: fx.Node) -> None:
     """Let the branches of a cond write to copies of their inputs, and ``gm`` write those back."""
     inner = bodies.bodies_of(gm, holder)
-    written: set[int] = set()
-    for body in inner.values():
-        targets = {_memory(target) for found in shielding.effectful(body).values() for target in found}
-        inputs = body.graph.find_nodes(op="placeholder")
-        written.update(i for i, node in enumerate(inputs) if _memory(node) in targets)
-    for position in sorted(written):
+    for position in sorted({position for body in inner.values() for position in _written(body)}):
         for body in inner.values():
             inputs = body.graph.find_nodes(op="placeholder")
             users = list(inputs[position].users)
@@ -77,8 +158,8 @@ def _return_writes(gm: fx.GraphModule, holder: fx.Node) -> None:
 
 
 def _memory(node: fx.Node) -> Any:
-    value = node.meta.get("val")
-    return private.storage_id(value) or node if isinstance(value, torch.Tensor) else node
+    held = value(node)
+    return private.storage_id(held) or node if isinstance(held, torch.Tensor) else node
 
 
 def _after(place: fx.Node, op: Any, args: tuple[Any, ...], like: fx.Node) -> fx.Node:
@@ -155,8 +236,8 @@ def _constants(gm: fx.GraphModule, given: Constants) -> Constants:
 def _elements(node: fx.Node) -> int:
     """0 unless its values are all tensors of fixed shapes."""
     values = private.pytree.tree_leaves(node.meta.get("val"))
-    fixed = all(isinstance(value, torch.Tensor) and not private.is_symbolic(value) for value in values)
-    return sum(value.numel() for value in values) if fixed else 0
+    fixed = all(isinstance(held, torch.Tensor) and not private.is_symbolic(held) for held in values)
+    return sum(held.numel() for held in values) if fixed else 0
 
 
 def _hoist(gm: fx.GraphModule, holder: fx.Node, body: fx.GraphModule, constants: Constants) -> None:
@@ -182,16 +263,16 @@ def _hoist(gm: fx.GraphModule, holder: fx.Node, body: fx.GraphModule, constants:
         body.graph.erase_node(node)
 
 
-def _hand_in(gm: fx.GraphModule, holder: fx.Node, value: fx.Node) -> dict[fx.GraphModule, fx.Node]:
+def _hand_in(gm: fx.GraphModule, holder: fx.Node, given: fx.Node) -> dict[fx.GraphModule, fx.Node]:
     """Give every body of ``holder`` one more input."""
     shared: Any = holder.args[-1]
-    holder.update_arg(len(holder.args) - 1, type(shared)([*shared, value]))
+    holder.update_arg(len(holder.args) - 1, type(shared)([*shared, given]))
     found = {}
     for body in bodies.bodies_of(gm, holder).values():
         inputs = body.graph.find_nodes(op="placeholder")
         with body.graph.inserting_after(inputs[-1]) if inputs else body.graph.inserting_before(None):
-            found[body] = added = body.graph.placeholder(value.name)
-        added.target, added.meta["val"] = added.name, value.meta.get("val")
+            found[body] = added = body.graph.placeholder(given.name)
+        added.target, added.meta["val"] = added.name, value(given)
     return found
 
 

@@ -121,7 +121,8 @@ def use_tensors(gm: fx.GraphModule) -> None:
     def twin(item: Any) -> Any:
         if is_counter(item) and item not in twins:
             write, args = _Writer(item, mode), [twin(arg) for arg in item.args]
-            if all(map(_is_integer, args)):
+            swaps = _ARITHMETIC.get(item.target, (None, None))[1] and not all(map(_is_integer, args))
+            if _is_integer(args[0]) and not swaps:
                 args[0] = write(
                     aten.scalar_tensor.default, args[0], dtype=torch.int64, device=tensors[0].device
                 )
@@ -137,8 +138,8 @@ def use_tensors(gm: fx.GraphModule) -> None:
                 counters.add(node)
         elif node.op != "call_function" or not any(found):
             continue
-        elif node.target in _ARITHMETIC:
-            if all(map(_is_integer, node.args)) and (found[0] or _ARITHMETIC[node.target][1]):
+        elif node.target in _ARITHMETIC or node.target is operator.neg:
+            if all(map(_is_integer, node.args)):
                 counters.add(node)
         elif node.target in _LOGIC:
             if all(found) and isinstance(_value(node), torch.SymBool):
@@ -156,6 +157,8 @@ def _as_tensor(write: _Writer, node: fx.Node, args: list[Any]) -> fx.Node:
         return write.to(write.reshape(args[0], []), torch.int64 if _is_integer(node) else torch.bool)
     if node.target in _LOGIC:
         return write(_LOGIC[node.target], *args)
+    if node.target is operator.neg:
+        return write(aten.neg.default, *args)
     packet, swapped = _ARITHMETIC[node.target]
     if _is_integer(args[0]):
         packet, args = _ARITHMETIC[swapped][0], args[::-1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -28,7 +29,8 @@ def traced_with_sources(model: nn.Module) -> Iterator[None]:
     """While ``model`` is exported, let the nodes of its bodies keep their modules and source lines.
 
     Export has Dynamo trace each body, and then traces the code that Dynamo wrote, which knows neither.
-    This also lets Dynamo trace the recurrent layers in a body.
+    This also lets Dynamo trace the recurrent layers in a body, keeps it from taking a transformer layer
+    for one fused op, and keeps the carries of a scan apart.
     """
     from torch._dynamo.backends import debugging
 
@@ -41,15 +43,24 @@ def traced_with_sources(model: nn.Module) -> Iterator[None]:
 
         def backend(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             paths = {str(id(module)): path for path, module in model.named_modules()}
-            for body in gm.modules():
-                if body is not gm and isinstance(body, fx.GraphModule):
+            for body in (module for module in gm.modules() if isinstance(module, fx.GraphModule)):
+                for node in body.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan):
+                    retarget(node, _scan_distinct)
+                    body.recompile()
+                if body is not gm:
                     _name_modules(body, paths)
                     body.forward = partial(_interpret, body)
             return original(modes)(gm, *args, **kwargs)
 
         return backend
 
+    fuses = torch.backends.mha.get_fastpath_enabled
+
+    def fuses_outside_dynamo() -> bool:
+        return not torch.compiler.is_dynamo_compiling() and fuses()
+
     with (
+        process.replaced(torch.backends.mha, "get_fastpath_enabled", fuses_outside_dynamo),
         process.replaced(debugging, "make_eager_backend_with_torch_function_modes", make_backend),
         torch._dynamo.config.patch(allow_rnn=True),
     ):
@@ -80,6 +91,13 @@ def _name_modules(body: fx.GraphModule, paths: dict[str, str]) -> None:
             if (path := paths.get(identity)) is not None:
                 stack[f"{path}{at}{call}"] = (path, f"{kind.__module__}.{kind.__qualname__}")
         node.meta["nn_module_stack"] = stack
+
+
+def _scan_distinct(body: Any, carried: Any, rows: Any, shared: Any, **kwargs: Any) -> Any:
+    """Given one tensor for a carry and for another input, torch would trace a body that reads only one of them."""
+    counts = Counter(map(id, (*carried, *shared)))
+    carried = [first.clone() if counts[id(first)] > 1 else first for first in carried]
+    return torch.ops.higher_order.scan(body, carried, rows, shared, **kwargs)
 
 
 def _interpret(body: fx.GraphModule, *args: Any) -> Any:

@@ -10,9 +10,17 @@ from tests.networks import on_networks_and_engines, through_networks
 from tests.support import assert_matches
 
 CLOSE = {"rtol": 5e-3, "atol": 5e-3}
-QUICK = ["nested_conds", "until_small", "scan_backwards"]
+QUICK = [
+    "nested_conds",
+    "until_small",
+    "scan_backwards",
+    "loop_from_what_it_reads",
+    "scan_from_what_it_reads",
+    "cond_on_views_that_returns_one",
+]
 SLOW = [
     "integer_carry",
+    "counting_down",
     "cond_on_a_size",
     "rows_by_index",
     "cond_in_a_map",
@@ -45,6 +53,31 @@ def test_whole(name, through):
     run = through(compiled)
     for args in CALLS:
         assert_matches(run, flow_models.eagerly(model), args, **CLOSE)
+
+
+def test_a_write_that_would_show_what_a_branch_shares_is_refused():
+    model = Flow(lambda m, x: torch.cond(x.sum() > 0, lambda x: x, torch.sin, (x,)).relu_())
+    with pytest.raises(trtsplit.ModelError, match="Return a clone"):
+        trtsplit.compile(model, CALLS[0], dryrun=True)
+
+
+def test_a_scan_that_torch_traced_wrongly_is_refused():
+    with torch.no_grad():
+        program = torch.export.export(Flow(flow_models.scan_from_what_it_reads), CALLS[0])
+    with pytest.raises(trtsplit.ModelError, match="Clone that tensor"):
+        trtsplit.compile(program, dryrun=True)
+
+
+@on_networks_and_engines
+def test_a_transformer_layer_in_a_branch_is_not_one_fused_op(through):
+    model = Flow(lambda m, x: torch.cond(x.sum() > 0, lambda x: m.a(x), torch.sin, (x,)))
+    model.a = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    args = (CALLS[1][0][None],)
+    with torch.no_grad():
+        compiled = trtsplit.compile(
+            model, args, dryrun=True, check_values=False, require_full_compilation=True
+        )
+    assert_matches(through(compiled), flow_models.eagerly(model), args, **CLOSE)
 
 
 @pytest.mark.slow
