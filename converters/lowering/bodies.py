@@ -154,7 +154,8 @@ def _return_writes(gm: fx.GraphModule, holder: fx.Node) -> None:
         target = bodies.shared_inputs(holder, body)[position][0]
         result = _after(holder, operator.getitem, (holder, len(holder.meta["val"])), target)
         holder.meta["val"] = (*holder.meta["val"], target.meta["val"])
-        _after(result, aten.copy_.default, (target, result), target)
+        # Under its usual name, this would be taken for export's assignment to a buffer.
+        _after(result, aten.copy_.default, (target, result), target, "write_back")
 
 
 def _memory(node: fx.Node) -> Any:
@@ -162,9 +163,9 @@ def _memory(node: fx.Node) -> Any:
     return private.storage_id(held) or node if isinstance(held, torch.Tensor) else node
 
 
-def _after(place: fx.Node, op: Any, args: tuple[Any, ...], like: fx.Node) -> fx.Node:
+def _after(place: fx.Node, op: Any, args: tuple[Any, ...], like: fx.Node, name: str | None = None) -> fx.Node:
     with place.graph.inserting_after(place):
-        node = place.graph.call_function(op, args)
+        node = place.graph.call_function(op, args, name=name)
     node.meta.update(place.meta, val=like.meta["val"])
     return node
 

@@ -248,6 +248,22 @@ def test_a_branch_may_write_to_a_buffer_and_a_loop_is_told_not_to():
         trtsplit.compile(Flow(looping), CALLS[1], dryrun=True)
 
 
+@on_networks_and_engines
+def test_what_a_branch_writes_is_returned_as_written(through):
+    def writing(m, x):
+        def branch(y):
+            m.scale.add_(1)
+            return m.a(y.mul_(3))
+
+        y = x * 2
+        with torch.no_grad():
+            return torch.cond(x.sum() > 0, branch, torch.sin, (y,)), y, m.scale
+
+    run, model = through(trtsplit.compile(Flow(writing), CALLS[1], dryrun=True)), Flow(writing)
+    for x in (CALLS[1][0], -CALLS[1][0], CALLS[1][0]):
+        assert_matches(run, eagerly(model), (x,), **CLOSE)
+
+
 @pytest.mark.slow
 def test_branches_of_different_shapes_are_engines_of_their_own():
     def ragged(m, x):
