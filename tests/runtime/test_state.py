@@ -147,3 +147,17 @@ def test_a_folder_without_engine_weights_can_still_check_positions(tmp_path):
         given = dict(zip(("x", "positions"), call(*positions)), cache=model.cache)
         with pytest.raises(error, match=message):
             engine(*(given[name] for name in segment.inputs))
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_counter_that_export_loses_is_warned_of(step, caplog):
+    class Stream(nn.Module):
+        def forward(self, x):
+            self.offset += step
+            return x + self.offset
+
+    model = nn.Sequential(Stream())
+    model[0].offset = 0
+    trtsplit.compile(model, (torch.ones(2),), dryrun=True)
+    assert ("changes 0.offset" in caplog.text) == bool(step)
+    assert model[0].offset == 0 and not model._forward_hooks

@@ -1,17 +1,49 @@
-"""Gives each tensor that an exported model writes one name, as a buffer."""
+"""Gives each tensor that an exported model writes one name, as a buffer, and warns of state that isn't a tensor."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from trtsplit.common import torch_private as private
 from trtsplit.converters.lowering.shielding import effectful
+
+log = logging.getLogger("trtsplit")
+
+
+@contextlib.contextmanager
+def warning_of_counters(model: nn.Module) -> Iterator[None]:
+    """Export ``model`` in this block. torch silently undoes its changes to numbers, such as ``self.offset += 1``."""
+    before = [
+        (module, name, number, f"{path}.{name}".lstrip("."))
+        for path, module in model.named_modules()
+        for name, number in vars(module).items()
+        if type(number) in (int, float)
+    ]
+    changed: dict[str, None] = {}
+
+    def compare(*_: Any) -> None:
+        for module, name, number, path in before:
+            now = vars(module).get(name)
+            if type(now) is not type(number) or (now is not number and now != number):
+                changed[path] = None
+
+    with model.register_forward_hook(compare) if before else contextlib.nullcontext():
+        yield
+    if changed:
+        log.warning(
+            "A call of the model changes %s, but the compiled model always starts from the value at compile time. "
+            "If it counts from call to call, keep it in a buffer or pass it as an input.",
+            next(iter(changed)) + f" and {len(changed) - 1} more" * (len(changed) > 1),
+        )
 
 
 def with_plain_buffers(program: ExportedProgram) -> ExportedProgram:

@@ -18,7 +18,7 @@ from trtsplit.common.torch_subclasses import with_plain_weights
 from trtsplit.converters.lowering import recurrent
 from trtsplit.converters.torch_trt import host
 from trtsplit.errors import ModelError, SettingsError, summary
-from trtsplit.pipeline.buffers import with_plain_buffers
+from trtsplit.pipeline.buffers import warning_of_counters, with_plain_buffers
 
 
 def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
@@ -36,7 +36,14 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
     try:
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-        with exclusive(), paused_gc(), recurrent.kept_whole(model), traced_with_sources(model), _mode(model):
+        with (
+            exclusive(),
+            paused_gc(),
+            recurrent.kept_whole(model),
+            traced_with_sources(model),
+            warning_of_counters(model),
+            _mode(model),
+        ):
             program = torch_export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
         recurrent.reveal(program.graph_module)
         return with_plain_buffers(with_plain_weights(program))
