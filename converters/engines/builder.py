@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from torch import fx
 from tqdm import tqdm
 
+from trtsplit.common import process
 from trtsplit.common.files import spooled
 from trtsplit.converters.engines.bisection import explain_refusals
 from trtsplit.converters.engines.cache import EngineCache
@@ -56,6 +57,11 @@ class Builder:
 
     def build(self, segments: Mapping[str, fx.GraphModule]) -> list[Fault]:
         """Fill ``engines``, or return what stands in the way."""
+        # A build takes the GIL for each line that it logs, so it would stand still while this thread converts.
+        with process.quick_switches(), internals.cheap_logging():
+            return self._build(segments)
+
+    def _build(self, segments: Mapping[str, fx.GraphModule]) -> list[Fault]:
         make_key = Keys(self.settings)
         keys: dict[str, str] = {}
         faults: list[Fault] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -121,6 +122,20 @@ def mark_scalar(context: Any, tensor: Any, value: Any) -> None:
     for marks, kinds in (("python_floats", (float, torch.SymFloat)), ("python_ints", (int, torch.SymInt))):
         if isinstance(value, kinds) and hasattr(context, marks):
             getattr(context, marks).add(tensor)
+
+
+@contextlib.contextmanager
+def cheap_logging() -> Iterator[None]:
+    """The builder logs a few lines for each layer, and Torch-TensorRT's logger is slow to drop them."""
+    kind = type(_from("logging", "TRT_LOGGER"))
+    usual, verbose = kind.log, int(trt.ILogger.Severity.VERBOSE)
+
+    def log(logger: Any, severity: Any, message: str) -> None:
+        if int(severity) != verbose or BUILD_LOG.isEnabledFor(logging.DEBUG):
+            usual(logger, severity, message)
+
+    with process.exclusive(), process.replaced(kind, "log", log):
+        yield
 
 
 def builder_config(interpreter: Any) -> Any:

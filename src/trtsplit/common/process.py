@@ -28,6 +28,8 @@ _ABSENT = object()
 _replacements: dict[tuple[int, str], list[list[Any]]] = {}
 _pauses = 0
 _collecting = False
+_MICROSECOND = 1e-6
+_QUICK_SWITCH = 20 * _MICROSECOND
 
 # Graphs are cycles, so only a full collection frees them and the weights that they hold. Python
 # starts one by the number of objects, whatever their size; we also start one by size.
@@ -88,6 +90,18 @@ def paused_gc() -> Iterator[None]:
                     gc.unfreeze()
                     owe_collection(made * _OBJECT_BYTES)
                 gc.enable()
+
+
+@contextlib.contextmanager
+def quick_switches() -> Iterator[None]:
+    """A thread that wants the GIL gets it at once, not after Python's usual 5 ms."""
+    with exclusive():
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(min(usual, _QUICK_SWITCH))
+        try:
+            yield
+        finally:
+            sys.setswitchinterval(usual + _MICROSECOND / 2)  # it is rounded down to whole microseconds
 
 
 def owe_collection(nbytes: int) -> None:

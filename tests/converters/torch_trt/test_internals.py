@@ -1,6 +1,8 @@
 """Fails when a private part of Torch-TensorRT that we rely on changes."""
 
 import inspect
+import logging
+import sys
 
 import pytest
 import torch
@@ -65,3 +67,21 @@ def test_python_numbers_are_marked_where_the_converters_look_for_marks():
     marks = [getattr(context, name, None) for name in ("python_floats", "python_ints")]
     is_old = internals.torch_tensorrt.__version__.startswith("2.14")
     assert marks == ([None, None] if is_old else [{"ratio"}, {"size"}])
+
+
+@pytest.mark.parametrize("level", [logging.DEBUG, logging.INFO])
+def test_the_builders_verbose_lines_reach_torch_tensorrts_logger_only_if_wanted(level, caplog, monkeypatch):
+    from torch_tensorrt.logging import TRT_LOGGER
+
+    seen, usual = set(), type(TRT_LOGGER).log
+
+    def log(logger, severity, message):
+        seen.add(severity.name)
+        usual(logger, severity, message)
+
+    monkeypatch.setattr(type(TRT_LOGGER), "log", log)
+    interval = sys.getswitchinterval()
+    with caplog.at_level(level, internals.BUILD_LOG.name):
+        trtsplit.compile(Fn(torch.sin), (rnd(2, 3),), min_block_size=1, check_values=False)
+    assert "INFO" in seen and ("VERBOSE" in seen) == (level == logging.DEBUG)
+    assert type(TRT_LOGGER).log is log and sys.getswitchinterval() == interval
