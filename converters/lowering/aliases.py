@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import getitem
 from typing import Any
 
 import torch
@@ -88,6 +89,26 @@ def keep_memory_order(program: ExportedProgram) -> None:
             if node not in written and not node.kwargs:
                 _read_flat(node)
         if gm is not program.graph_module:
+            gm.recompile()
+
+
+def select_written_rows(program: ExportedProgram) -> None:
+    """Take the rows of an ``unbind`` with ``select`` if one is written. torch would fix each dynamic size."""
+    for gm in program.graph_module.modules():
+        if not isinstance(gm, fx.GraphModule):
+            continue
+        calls: list[Any] = gm.graph.find_nodes(op="call_function", target=aten.unbind.int)
+        calls = [node for node in calls if private.is_symbolic(value(node.args[0]))]
+        written = {_memory(t) for targets in effectful(gm).values() for t in targets} if calls else ()
+        for node in calls:
+            if _memory(node.args[0]) not in written or any(u.target is not getitem for u in node.users):
+                continue
+            edit, dim = Editor(node), (*node.args, node.kwargs.get("dim", 0))[1]
+            for row in list(node.users):
+                row.replace_all_uses_with(edit(aten.select.int, node.args[0], dim, row.args[1]))
+                gm.graph.erase_node(row)
+            gm.graph.erase_node(node)
+        if calls and gm is not program.graph_module:
             gm.recompile()
 
 

@@ -104,6 +104,7 @@ def lower(
         bodies.prepare(prepared)
         aliases.keep_replaced_values(prepared)
         aliases.keep_memory_order(prepared)
+        aliases.select_written_rows(prepared)
     source, traced_whole = _decompose(
         prepared,
         stock.table_for(prepared.graph_module, table),

@@ -226,6 +226,11 @@ def expression(size: Any) -> Any:
     return size.node.expr
 
 
+def first_expression(size: Any) -> Any:
+    """``size`` with the symbols that tracing has since found to be constant."""
+    return size.node._expr
+
+
 def bounds(size: Any) -> tuple[int | None, int | None]:
     """The least and greatest value of ``size``; None where it is unbounded."""
     span = size.node.shape_env.bound_sympy(size.node.expr)

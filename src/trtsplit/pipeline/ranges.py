@@ -14,7 +14,16 @@ from torch.export import ExportedProgram
 
 from trtsplit.common import torch_guards, torch_sizes
 from trtsplit.common import torch_private as private
-from trtsplit.converters.spans import Choice, Span, Spans, declared_spans, dynamic_sizes, linear, user_inputs
+from trtsplit.converters.spans import (
+    Choice,
+    Span,
+    Spans,
+    declared_spans,
+    dynamic_sizes,
+    linear,
+    sizes_of,
+    user_inputs,
+)
 from trtsplit.errors import ModelError, SettingsError
 from trtsplit.pipeline.small_sizes import Comparison, Probe
 from trtsplit.runtime.guards import check_guards, guards_of
@@ -60,7 +69,16 @@ def tracing_as_exported(program: ExportedProgram) -> Any:
 
 def warn_narrowed(program: ExportedProgram, spans: Sequence[Spans]) -> None:
     """Say so if lowering has since assumed more of a size than export did."""
-    names = _names(program)
+    names, declared = _names(program), set(spans[0] if spans else ())
+    for name, value in zip(names, user_inputs(program)):
+        for dim, size in enumerate(sizes_of(value)):
+            is_fixed = isinstance(size, torch.SymInt) and not private.expression(size).free_symbols
+            if is_fixed and declared & set(map(str, private.first_expression(size).free_symbols)):
+                log.warning(
+                    "Lowering holds only where dimension %d of %s is %d, so other sizes are refused. "
+                    "torch fixes a size for some writes through a view, such as that of unfold.",
+                    *(dim, name, private.expression(size)),
+                )
     for index, dim, size in dynamic_sizes(program):
         for symbol, (low, high, _) in private.symbol_ranges(size).items():
             if any(high < s[str(symbol)].most or low > max(s[str(symbol)].least, 2) for s in spans):

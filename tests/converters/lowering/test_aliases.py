@@ -1,10 +1,12 @@
 """Results and buffers stay apart as they do in eager, on both routes."""
 
 import copy
+import re
 
 import pytest
 import torch
 
+import trtsplit
 from tests.converters.lowering.lowered import Net, lower
 from tests.support import assert_same
 
@@ -77,3 +79,30 @@ def test_as_strided_reads_memory_as_eager_lays_it_out(splice, dynamic):
     assert bool(lowered.traced_whole) != splice
     for x in (X, torch.cat([X, X + 1])) if dynamic else (X,):
         assert_same(lowered.gm(x), model(x))
+
+
+@pytest.mark.parametrize("splice", [True, False])
+def test_a_write_to_a_row_leaves_sizes_dynamic(splice):
+    def function(m, x):
+        y = x * 2
+        for i, column in enumerate(y.t()):
+            column.add_(i)
+        first, *_, last = y.unbind(dim=-1)
+        first.zero_()
+        return y, last + 1
+
+    model, shapes = Net(function), (({0: torch.export.Dim("n", max=9)},),)
+    lowered = lower(torch.export.export(model, (X,), dynamic_shapes=shapes), splice=splice)
+    assert not isinstance(lowered.gm.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0], int)
+    assert_same(lowered.gm(x := torch.cat([X, X + 1])), model(x))
+
+
+def test_a_size_that_lowering_fixes_is_warned_of(caplog):
+    def function(m, x):
+        (y := x * 2).unfold(1, 2, 2).mul_(3)
+        return y
+
+    shapes = (({0: torch.export.Dim("n", max=9)},),)
+    compiled = trtsplit.compile(Net(function), (X,), dynamic_shapes=shapes, dryrun=True)
+    assert re.search(r"Lowering holds only where dimension 0 of \w+ is 3,", caplog.text)
+    assert_same(compiled(X), X * 6)
