@@ -112,7 +112,7 @@ class _GraphCheck:
         for node in calls:
             if node not in inside or selects(node) or _is_scalar(node):
                 continue
-            arithmetic = _producers(node, lambda used: used in inside and _is_arithmetic(used))
+            arithmetic = _arithmetic_for(node, inside)
             along = _producers(node, lambda used: used in odd or (used in inside and _is_arithmetic(used)))
             along = along if len(along) <= _MAX_ALONG else arithmetic
             verdict = self._verdict(node, along, inside)
@@ -121,10 +121,15 @@ class _GraphCheck:
             if (verdict.wrong or verdict.unchecked) and along != arithmetic:
                 alone = self._verdict(node, arithmetic, inside)
                 if verdict.wrong and not alone.wrong:  # it is only the victim of what it was handed
-                    culprit = next(used for used in along if used in odd)
+                    culprit = self._culprit([used for used in along if used in odd], inside)
                     yield culprit, Verdict(f"{odd[culprit]}, and then for {node.name} {verdict.wrong}")
                 verdict = alone
             yield node, verdict
+
+    def _culprit(self, odd: list[fx.Node], inside: Collection[fx.Node]) -> fx.Node:
+        """The nearest of these calls whose result is odd by itself. The others only pass that on."""
+        began = (node for node in odd if self._verdict(node, _arithmetic_for(node, inside), inside).oddity)
+        return next(began, odd[0])
 
     def _verdict(self, node: fx.Node, along: Collection[fx.Node], inside: Collection[fx.Node]) -> Verdict:
         if traits(node.target).higher_order:
@@ -262,6 +267,10 @@ def _is_scalar(node: fx.Node) -> bool:
 def _is_arithmetic(node: fx.Node) -> bool:
     """Whether ``node`` computes a scalar from sizes. It is checked through the calls that read it."""
     return _is_scalar(node) and all(tensor_of(used) is None for used in node.all_input_nodes)
+
+
+def _arithmetic_for(node: fx.Node, inside: Collection[fx.Node]) -> list[fx.Node]:
+    return _producers(node, lambda used: used in inside and _is_arithmetic(used))
 
 
 def _producers(node: fx.Node, wanted: Callable[[fx.Node], bool]) -> list[fx.Node]:

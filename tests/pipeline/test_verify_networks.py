@@ -179,3 +179,14 @@ def test_a_number_in_place_of_nan_is_wrong_unless_it_is_dropped(fn, shows, regis
     result = trtsplit.verify(dry(Fn(fn), X, **UNCHECKED), Fn(fn), X)
     assert not result.unchecked and bool(result) != shows
     assert not shows or (result.first_wrong_op.node == "sqrt" and "NaN" in result.first_wrong_op.problem)
+
+
+def test_a_wrong_shape_is_blamed_on_the_converter_that_began_it(register_converter):
+    def without_keepdim(ctx, target, args, kwargs, name):
+        return ctx.net.add_reduce(args[0], trt.ReduceOperation.MAX, 2, False).get_output(0)
+
+    register_converter(aten.amax.default, without_keepdim)
+    model, x = Fn(lambda x: x * x.amax(1, keepdim=True).sin().tanh()), rnd(4, 4)
+    wrong = trtsplit.verify(dry(model, (x,), **UNCHECKED), model, x).first_wrong_op
+    assert wrong.node == "amax" and "shape [4] for [4, 1], which shows in mul" in wrong.problem
+    assert [node.name for node in dry(model, (x,), heal=False).plan.fallbacks] == ["amax"]

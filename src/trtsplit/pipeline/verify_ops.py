@@ -116,6 +116,8 @@ class _Walk(fx.Interpreter):
         self.undefined: dict[str, fx.Node] = {}
         #: Results that are NaN in PyTorch but not in the network, each with the op where that began.
         self.lost_nan: dict[str, fx.Node] = {}
+        #: Results that have another shape in the network, each with the op where that began, and how.
+        self.misshapen: dict[fx.Node, tuple[fx.Node, str]] = {}
         self.evaluation: Run
 
     def execute(self, bound: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
@@ -142,7 +144,13 @@ class _Walk(fx.Interpreter):
             return _Wrong(
                 origin, f"Its network gives a number where PyTorch gives NaN, which shows in {node.name}."
             )
+        if began := self._shape_origin(sources):
+            return _Wrong(began[0], f"{began[1]}, which shows in {node.name}. {problem}")
         return _Wrong(node, problem)
+
+    def _shape_origin(self, sources: Sequence[fx.Node]) -> tuple[fx.Node, str] | None:
+        calls = (node.all_input_nodes[0] if pieces.selects(node) else node for node in sources)
+        return next((self.misshapen[call] for call in calls if call in self.misshapen), None)
 
     def _with_nan_of(self, node: fx.Node, actual: Any, expected: Any) -> Any:
         """A NaN that the network lacks is no fault yet, since a later op may drop it. PyTorch goes on with it."""
@@ -217,6 +225,9 @@ class _Walk(fx.Interpreter):
             return expected
         if actual.numel() != expected.numel():
             return actual
+        if actual.shape != expected.shape and actual.numel() > 1:  # no fault, unless a reader goes wrong
+            how = f"Its converter gave shape {list(actual.shape)} for {list(expected.shape)}"
+            self.misshapen[node] = self._shape_origin(node.all_input_nodes) or (node, how)
         actual = actual.reshape(expected.shape).to(expected.dtype)
         return (
             actual if undefined is None else torch.where(undefined.reshape(expected.shape), expected, actual)
