@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -41,3 +42,31 @@ def test_verify_is_not_fooled_by_masks_keys_or_keyword_order():
     )
     model, x, y = Fn2(torch.sub), rnd(4), rnd(4, seed=1)
     assert trtsplit.verify(dry(model, (), kwargs={"x": x, "y": y}), model, (), {"y": y, "x": x})
+
+
+def test_verify_leaves_buffers_alone_that_only_the_model_given_writes():
+    class Steps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros(()))
+            self.register_buffer("unset", torch.tensor(torch.nan).expand(3))
+
+        def forward(self, x):
+            if self.training:
+                self.steps = self.steps + 1
+            return x + self.steps
+
+    model = nn.Sequential(nn.BatchNorm1d(4), Steps()).eval()
+    compiled, before = dry(model), copy.deepcopy(model.state_dict())
+    assert not trtsplit.verify(compiled, model.train(), X)
+    torch.testing.assert_close(model.state_dict(), before, equal_nan=True)
+    assert trtsplit.verify(compiled, model.eval(), X)
+
+
+def test_verify_says_which_argument_is_wrong():
+    model = Stack()
+    compiled = dry(model)
+    with pytest.raises(trtsplit.ModelError, match="first, not Stack"):
+        trtsplit.verify(model, compiled, X)
+    with pytest.raises(trtsplit.SettingsError, match="numbers"):
+        trtsplit.verify(compiled, model, X, rtol="1e-3")

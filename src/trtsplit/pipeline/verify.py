@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -45,8 +47,13 @@ def verify(
     CPU and compared op by op: that checks its conversion, not TensorRT's kernels. Both models' buffers
     and the inputs are left as they were.
     """
-    if any(t is not None and not t >= 0 for t in (rtol, atol)):
-        raise SettingsError("rtol and atol must be 0 or more.")
+    if not isinstance(compiled, CompiledModel):
+        raise ModelError(
+            "verify(compiled, model, args) takes the result of trtsplit.compile or trtsplit.load first, "
+            f"not {type(compiled).__name__}."
+        )
+    if any(t is not None and not (isinstance(t, Real) and t >= 0) for t in (rtol, atol)):
+        raise SettingsError("rtol and atol must be numbers, 0 or more.")
     check_flag("networks", networks)
     if isinstance(model, ExportedProgram) and args is None and kwargs is None and model.example_inputs:
         args, kwargs = model.example_inputs
@@ -70,9 +77,11 @@ def verify(
     recorder = _Recorder(reference, origin_keys(program.graph), set(parts.origins.values()))
     eager = Signature.of(reference, program)
     try:
-        expected = run(lambda a, k: recorder.run(*eager.flatten(a, k), enable_io_processing=False))
+        with _buffers_kept(model):
+            expected = run(lambda a, k: recorder.run(*eager.flatten(a, k), enable_io_processing=False))
         if isinstance(model, nn.Module) and not parts.state and parts.device is None:
-            expected = run(lambda a, k: model(*a, **k))  # export itself may have changed it
+            with _buffers_kept(model):
+                expected = run(lambda a, k: model(*a, **k))  # export itself may have changed it
     except Exception as error:
         raise ModelError(f"The eager model fails on these inputs: {summary(error)}") from error
     found = Networks(compiled, model, args, kwargs, rtol, atol) if networks else None
@@ -96,6 +105,29 @@ def verify(
         final = final._replace(problem=f"DIVERGES: the outputs are laid out as {layout}, not {wanted}")
     session.record(final)
     return session.result()
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(*(t.detach().contiguous().view(-1).view(torch.uint8).cpu() for t in (a, b)))
+
+
+@contextlib.contextmanager
+def _buffers_kept(model: nn.Module | ExportedProgram) -> Iterator[None]:
+    """``model`` may write buffers that the compiled model doesn't, as after ``train()``."""
+    kept = [(name, held, held.detach().clone()) for name, held in model.named_buffers() if _is_plain(held)]
+    try:
+        yield
+    finally:
+        for name, held, before in kept:
+            if not _same_bits(held, before):
+                held.detach().copy_(before)
+            if isinstance(model, nn.Module) and model.get_buffer(name) is not held:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, held)
 
 
 def _layout(spec: Any) -> Any:
