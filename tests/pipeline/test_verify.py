@@ -70,3 +70,21 @@ def test_verify_says_which_argument_is_wrong():
         trtsplit.verify(model, compiled, X)
     with pytest.raises(trtsplit.SettingsError, match="numbers"):
         trtsplit.verify(compiled, model, X, rtol="1e-3")
+
+
+def test_verify_points_at_other_weights_training_mode_and_nan(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval()
+    trtsplit.compile(model, X, min_block_size=1).save(tmp_path / "saved")
+    loaded, other = trtsplit.load(tmp_path / "saved"), copy.deepcopy(model)
+    other[0].bias.data += 1
+    assert not trtsplit.verify(loaded, model, X).hints
+    assert "other weights than the compiled one: 0.bias." in str(trtsplit.verify(loaded, other, X))
+    assert "all NaN" in str(trtsplit.verify(loaded, model, X[0] * torch.nan))
+    (hint,) = trtsplit.verify(loaded, model.train(), X).hints
+    assert "training mode" in hint
+
+
+def test_verify_compares_values_in_the_types_that_enable_autocast_chose():
+    model, other = (nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval() for _ in range(2))
+    compiled = dry(model, enable_autocast=True, autocast_low_precision_type=torch.float16)
+    assert trtsplit.verify(compiled, model, X) and not trtsplit.verify(compiled, other, X)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx, nn
@@ -92,8 +93,12 @@ def verify(
     try:
         actual = run(lambda a, k: split(*parts.signature.flatten(a, k)))
     except _SegmentFailed:
-        return session.result()
-    pairs = [(f"output {i}", a, b) for i, (a, b) in enumerate(zip(actual[0], expected[0]))]
+        return _explained(session.result(), parts, model, expected[0])
+    request = getattr(compiled._job, "request", None)
+    results = expected[0]
+    if request and request.build.trt.enable_autocast:  # it asks for other float types than eager's
+        results = list(map(_in_precision_of, actual[0], results))
+    pairs = [(f"output {i}", a, b) for i, (a, b) in enumerate(zip(actual[0], results))]
     pairs += [
         (f"the input {i.name}", a, b) for i, a, b in zip(parts.signature.inputs, actual[1], expected[1])
     ]
@@ -104,10 +109,49 @@ def verify(
     if (layout := _layout(parts.signature.out_spec)) != (wanted := _layout(eager.out_spec)):
         final = final._replace(problem=f"DIVERGES: the outputs are laid out as {layout}, not {wanted}")
     session.record(final)
-    return session.result()
+    return _explained(session.result(), parts, model, expected[0])
 
 
-def _is_plain(value: Any) -> bool:
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _in_precision_of(actual: Any, expected: Any) -> Any:
+    return expected.to(actual.dtype) if _is_float(actual) and _is_float(expected) else expected
+
+
+def _explained(
+    result: Verification, parts: Parts, model: nn.Module | ExportedProgram, outputs: list[Any]
+) -> Verification:
+    """``result`` with what the model or the inputs given, rather than the compile, may have to do with it."""
+    hints = [
+        f"Output {i} is all NaN in eager, so it says little: try other inputs."
+        for i, value in enumerate(outputs)
+        if _is_float(value) and _is_plain(value) and value.numel() and (value != value).all()
+    ]
+    if not result and not result.first_wrong_op:
+        if other := _other_weights(parts, model):
+            more = f" and {len(other) - 1} more" if len(other) > 1 else ""
+            hints.append(f"The model given has other weights than the compiled one: {other[0]}{more}.")
+        if isinstance(model, nn.Module) and model.training:
+            hints.append("The model given is in training mode. If it was compiled after eval(), call that.")
+    return replace(result, hints=tuple(hints))
+
+
+def _other_weights(parts: Parts, model: nn.Module | ExportedProgram) -> list[str]:
+    """Of those that the compiled model holds under the model's own names."""
+    return [
+        name
+        for name, given in (*model.named_parameters(), *model.named_buffers())
+        if name not in parts.state
+        and _is_plain(given)
+        and _is_plain(own := parts.weights.get(name))
+        and (own.dtype, own.shape) == (given.dtype, given.shape)
+        and not _same_bits(own, given)
+    ]
+
+
+def _is_plain(value: Any) -> TypeGuard[torch.Tensor]:
     return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta
 
 

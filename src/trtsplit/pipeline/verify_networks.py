@@ -58,11 +58,14 @@ class Networks:
                 self.graphs, self.build = _convert_again(parts, model, args, kwargs)
                 self.note = (
                     "A loaded or copied model holds no network, so they were converted again from the model "
-                    "given, with the converters at hand."
+                    "given, with the converters at hand and the default build settings."
                 )
             except TrtsplitError as error:
                 self.graphs, self.obstacle = {}, "it can't be converted again"
-                self.note = f"Engines hold no network, and the model given can't be converted again: {error}"
+                self.note = (
+                    f"Engines hold no network, and the model given can't be converted again: {error}\n"
+                    "To check the networks, verify a new compile that has the same settings."
+                )
 
     def check(self, name: str, plan: Plan, segment: Segment, inputs: Sequence[Any]) -> NetworkCheck | None:
         self.calls[name] += 1

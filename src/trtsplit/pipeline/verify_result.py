@@ -64,6 +64,8 @@ class Verification:
     networks: tuple[NetworkCheck, ...] = ()
     #: Where the networks came from, if the compiled model didn't hold them.
     note: str = ""
+    #: What the model or the inputs given may have to do with the result.
+    hints: tuple[str, ...] = ()
 
     @property
     def compared(self) -> tuple[str, ...]:
@@ -106,6 +108,7 @@ class Verification:
         lines += [f"  {network.name:<18} {network}" for network in self.networks]
         if self.first_wrong_op:
             lines.append(f"First wrong op: {self.first_wrong_op}")
+        lines += self.hints
         if not self:
             lines.append(f"First divergence: {self.first_divergence}.")
         elif self.unchecked:
