@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any, TypeGuard
@@ -66,6 +65,8 @@ def verify(
     reference = private.unlifted(program)
     if parts.device and not gpu_of(program):
         reference = Mover(parts.device, True, parts.plan.on_cpu._replace(weights=())).module(reference)
+    for name, copy in _buffer_copies(reference).items():
+        private.attach(reference, name, copy, replace=True)
     for name in parts.state:  # both start from the compiled model's state, and leave it as it is
         private.attach(reference, name, parts.weights[name].clone(), replace=True)
 
@@ -78,11 +79,10 @@ def verify(
     recorder = _Recorder(reference, origin_keys(program.graph), set(parts.origins.values()))
     eager = Signature.of(reference, program)
     try:
-        with _buffers_kept(model):
-            expected = run(lambda a, k: recorder.run(*eager.flatten(a, k), enable_io_processing=False))
+        expected = run(lambda a, k: recorder.run(*eager.flatten(a, k), enable_io_processing=False))
         if isinstance(model, nn.Module) and not parts.state and parts.device is None:
-            with _buffers_kept(model):
-                expected = run(lambda a, k: model(*a, **k))  # export itself may have changed it
+            # Export itself may have changed what it computes.
+            expected = run(lambda a, k: torch.func.functional_call(model, _buffer_copies(model), a, k))
     except Exception as error:
         raise ModelError(f"The eager model fails on these inputs: {summary(error)}") from error
     found = Networks(compiled, model, args, kwargs, rtol, atol) if networks else None
@@ -159,19 +159,11 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(*(t.detach().contiguous().view(-1).view(torch.uint8).cpu() for t in (a, b)))
 
 
-@contextlib.contextmanager
-def _buffers_kept(model: nn.Module | ExportedProgram) -> Iterator[None]:
-    """``model`` may write buffers that the compiled model doesn't, as after ``train()``."""
-    kept = [(name, held, held.detach().clone()) for name, held in model.named_buffers() if _is_plain(held)]
-    try:
-        yield
-    finally:
-        for name, held, before in kept:
-            if not _same_bits(held, before):
-                held.detach().copy_(before)
-            if isinstance(model, nn.Module) and model.get_buffer(name) is not held:
-                owner, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, held)
+def _buffer_copies(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The model given may write buffers that the compiled model doesn't, as after ``train()``."""
+    copies = {id(held): held.detach().clone() for held in module.buffers() if _is_plain(held)}
+    named = module.named_buffers(remove_duplicate=False)
+    return {name: copies[id(held)] for name, held in named if id(held) in copies}
 
 
 def _layout(spec: Any) -> Any:
