@@ -190,3 +190,14 @@ def test_a_wrong_shape_is_blamed_on_the_converter_that_began_it(register_convert
     wrong = trtsplit.verify(dry(model, (x,), **UNCHECKED), model, x).first_wrong_op
     assert wrong.node == "amax" and "shape [4] for [4, 1], which shows in mul" in wrong.problem
     assert [node.name for node in dry(model, (x,), heal=False).plan.fallbacks] == ["amax"]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.view(-1, 2, 4).mean(1), lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4))[: x.shape[0]].sin()],
+)
+def test_a_folder_is_converted_again_where_export_assumed_more_than_a_range(fn, tmp_path):
+    model, shapes = Fn(fn), ({0: Dim.DYNAMIC(min=5, max=64)},)
+    trtsplit.compile(model, (rnd(10, 4),), dynamic_shapes=shapes, min_block_size=1).save(tmp_path / "saved")
+    result = trtsplit.verify(trtsplit.load(tmp_path / "saved"), model, rnd(14, 4))
+    assert result and "networks" in result.compared and not result.unchecked

@@ -110,17 +110,27 @@ def _convert_again(
         if parts.versions.get("trtsplit", "").startswith("0.1.") and plan.edition == 1:
             # That release had no converters of its own, so its engines are like these networks.
             request = replace(request, build=replace(request.build, own_converters=False))
-        shapes = None
-        if not isinstance(model, ExportedProgram):
-            args, kwargs, shapes = _as_compiled(parts.signature, args, kwargs)
-        job = Job(request, model, args, kwargs, shapes)
-        return engine_segments(job.run()), job.request.build
+
+        def convert(*example: Any) -> tuple[dict[str, fx.GraphModule], BuildSettings]:
+            job = Job(request, model, *example)
+            return engine_segments(job.run()), job.request.build
+
+        if isinstance(model, ExportedProgram):
+            return convert(args, kwargs, None)
+        example = _as_compiled(parts.signature, args, kwargs, named=True)
+        try:
+            return convert(*example)
+        except TrtsplitError:
+            if example[2] is None:
+                raise
+        # The compile may have had Dim.DYNAMIC or Dim.AUTO, which let export assume more than a range.
+        return convert(*_as_compiled(parts.signature, args, kwargs, named=False))
 
 
 def _as_compiled(
-    signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any], named: bool
 ) -> tuple[Any, Any, Any]:
-    """Examples and dynamic shapes that export a model with ``signature``."""
+    """Examples and dynamic shapes that export a model with ``signature``: named ``Dim``s, or else hints."""
     symbols: dict[str, tuple[int, int]] = {}
     flat = signature.flatten(args, kwargs)
     for entry in signature.inputs:
@@ -143,15 +153,20 @@ def _as_compiled(
             for axis, size in dynamic.items():
                 sizes[axis] = max(sizes[axis], 2 * size.scale + size.offset)
             flat[i] = value.detach() if sizes == list(value.shape) else value.new_zeros(sizes)
-            shapes[flat[i]] = {axis: _derived(dims[size.symbol], size) for axis, size in dynamic.items()}
+            shapes[flat[i]] = {
+                axis: _derived(dims[size.symbol], size)
+                if named
+                else Dim.DYNAMIC(min=size.least, max=size.most)
+                for axis, size in dynamic.items()
+            }
     args, kwargs = pytree.tree_unflatten(flat, signature.in_spec)
     if not integers:
         return args, kwargs, shapes if dims else None
     leaves = [
         integers.get(i) or (shapes[x] if torch.is_tensor(x) else None) or None for i, x in enumerate(flat)
     ]
-    positional, named = pytree.tree_unflatten(leaves, signature.in_spec)
-    return args, kwargs, (*positional, *named.values())
+    positional, keywords = pytree.tree_unflatten(leaves, signature.in_spec)
+    return args, kwargs, (*positional, *keywords.values())
 
 
 def _derived(dim: Any, size: Size) -> Any:
