@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection
 from typing import Any
 
@@ -70,7 +71,8 @@ class Calls:
                 return f"%{numbers[used]}"
             numbers[used] = len(numbers)
             if used in along or (selects(used) and used.args[0] in along):
-                return of_call(used)
+                # Nested as it is, a text would have its quotes escaped again, and double at each depth.
+                return hashlib.sha256(of_call(used).encode()).hexdigest()
             if used not in self._texts:
                 self._texts[used] = self._describe(used)
             return self._texts[used]

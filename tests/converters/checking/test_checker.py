@@ -291,3 +291,14 @@ def test_our_own_converters_are_checked():
 def test_the_rounding_of_a_resize_costs_no_engine():
     plan = plan_of(Fn(lambda x: F.interpolate(x, size=(224, 224), mode="bicubic")), (rnd(1, 3, 240, 240),))
     assert not plan.recovered and not plan.unchecked
+
+
+def test_a_long_chain_of_arithmetic_on_sizes_is_checked():
+    def scaled(x):
+        length = x.shape[0]
+        for step in range(20):
+            length = (length + step) * 2
+        return x * length
+
+    plan = plan_of(Fn(scaled), dynamic_shapes=ROWS)
+    assert plan.checked and not plan.fallbacks and not plan.unchecked
