@@ -114,7 +114,10 @@ class _GraphCheck:
                 continue
             arithmetic = _arithmetic_for(node, inside)
             along = _producers(node, lambda used: used in odd or (used in inside and _is_arithmetic(used)))
-            along = along if len(along) <= _MAX_ALONG else arithmetic
+            if len(along) > _MAX_ALONG:
+                if handed := [used for used in along if used in odd]:
+                    yield self._out_of_reach(self._culprit(handed, inside), odd)
+                along = arithmetic
             verdict = self._verdict(node, along, inside)
             if verdict.oddity:
                 odd[node] = verdict.oddity
@@ -125,6 +128,11 @@ class _GraphCheck:
                     yield culprit, Verdict(f"{odd[culprit]}, and then for {node.name} {verdict.wrong}")
                 verdict = alone
             yield node, verdict
+
+    def _out_of_reach(self, culprit: fx.Node, odd: dict[fx.Node, str]) -> tuple[fx.Node, Verdict]:
+        """Built-in converters mostly get away with an odd result. Nothing says that a user's does."""
+        why = f"{odd[culprit]}, and that passes through too many calls to check them together"
+        return culprit, Verdict(why) if self.calls.is_users(culprit) else Verdict(unchecked=why)
 
     def _culprit(self, odd: list[fx.Node], inside: Collection[fx.Node]) -> fx.Node:
         """The nearest of these calls whose result is odd by itself. The others only pass that on."""

@@ -302,3 +302,17 @@ def test_a_long_chain_of_arithmetic_on_sizes_is_checked():
 
     plan = plan_of(Fn(scaled), dynamic_shapes=ROWS)
     assert plan.checked and not plan.fallbacks and not plan.unchecked
+
+
+def test_a_wrong_shape_that_many_calls_pass_on_is_caught(register_converter):
+    def without_keepdim(ctx, target, args, kwargs, name):
+        return ctx.net.add_reduce(args[0], trt.ReduceOperation.MAX, 2, False).get_output(0)
+
+    def scaled(x):
+        top = x.amax(1, keepdim=True)
+        for _ in range(checker._MAX_ALONG + 4):
+            top = top.sin()
+        return x * top
+
+    register_converter(aten.amax.default, without_keepdim)
+    assert caught(plan_of(Fn(scaled))) == ["amax"]
