@@ -126,8 +126,18 @@ class _GraphCheck:
                 if verdict.wrong and not alone.wrong:  # it is only the victim of what it was handed
                     culprit = self._culprit([used for used in along if used in odd], inside)
                     yield culprit, Verdict(f"{odd[culprit]}, and then for {node.name} {verdict.wrong}")
+                elif verdict.unchecked and not verdict.oddity:
+                    yield from self._unvouched(node, [used for used in along if used in odd], odd)
                 verdict = alone
             yield node, verdict
+
+    def _unvouched(
+        self, reader: fx.Node, handed: list[fx.Node], odd: dict[fx.Node, str]
+    ) -> Iterator[tuple[fx.Node, Verdict]]:
+        """A user's converter that gives a wrong shape to a call that can't be checked with it."""
+        for node in handed:
+            if "shape" in odd[node] and self.calls.is_users(node) and getattr(tensor_of(node), "ndim", 1):
+                yield node, Verdict(f"{odd[node]}, and {reader.name} can't be checked with that")
 
     def _out_of_reach(self, culprit: fx.Node, odd: dict[fx.Node, str]) -> tuple[fx.Node, Verdict]:
         """Built-in converters mostly get away with an odd result. Nothing says that a user's does."""

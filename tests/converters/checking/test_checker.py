@@ -304,7 +304,7 @@ def test_a_long_chain_of_arithmetic_on_sizes_is_checked():
     assert plan.checked and not plan.fallbacks and not plan.unchecked
 
 
-def test_a_wrong_shape_that_many_calls_pass_on_is_caught(register_converter):
+def test_a_wrong_shape_is_caught_where_its_reader_is_out_of_reach(register_converter):
     def without_keepdim(ctx, target, args, kwargs, name):
         return ctx.net.add_reduce(args[0], trt.ReduceOperation.MAX, 2, False).get_output(0)
 
@@ -314,5 +314,8 @@ def test_a_wrong_shape_that_many_calls_pass_on_is_caught(register_converter):
             top = top.sin()
         return x * top
 
+    def branched(x):
+        return torch.cond(x.sum() > 0, lambda a, b: a * b, lambda a, b: a + b, (x, x.amax(1, keepdim=True)))
+
     register_converter(aten.amax.default, without_keepdim)
-    assert caught(plan_of(Fn(scaled))) == ["amax"]
+    assert caught(plan_of(Fn(scaled))) == caught(plan_of(Fn(branched))) == ["amax"]
