@@ -136,7 +136,11 @@ class _GraphCheck:
     ) -> Iterator[tuple[fx.Node, Verdict]]:
         """A user's converter that gives a wrong shape to a call that can't be checked with it."""
         for node in handed:
-            if "shape" in odd[node] and self.calls.is_users(node) and getattr(tensor_of(node), "ndim", 1):
+            if (
+                "shape" in odd[node]
+                and self.calls.is_users(node)
+                and getattr(tensor_of(node), "ndim", 1) != 0
+            ):
                 yield node, Verdict(f"{odd[node]}, and {reader.name} can't be checked with that")
 
     def _out_of_reach(self, culprit: fx.Node, odd: dict[fx.Node, str]) -> tuple[fx.Node, Verdict]:
