@@ -128,6 +128,27 @@ def test_a_model_past_the_limit_warns_hits_in_part_and_pushes_out_no_other(tmp_p
     assert built(tmp_path, small, **limit) == 0
 
 
+def test_a_model_past_the_limit_keeps_each_engine_that_has_room(tmp_path):
+    cache = EngineCache(tmp_path, 2500)
+    engines = {c * 64: Engine(bytes(size)) for c, size in zip("abc", (400, 1800, 2000))}
+    for key, engine in engines.items():
+        cache.put(key, engine)
+    cache.trim(engines.values())
+    assert [cache.get(key) is not None for key in engines] == [True, False, True]
+
+
+def test_a_model_whose_engines_only_just_fit_warns_and_settles(tmp_path, warnings_logged):
+    model, settings = Stack(), {"torch_executed_ops": ["gelu"], "min_block_size": 1}
+    limit = sum(map(len, trtsplit.compile(model, X, **settings).engines.values())) + 1000
+    runs = [
+        trtsplit.compile(model, X, cache_dir=tmp_path, engine_cache_size=limit, **settings).stats
+        for _ in range(3)
+    ]
+    assert [(run["built"], "lower_seconds" in run) for run in runs] == [(4, True), (1, False), (1, False)]
+    assert sum("Raise engine_cache_size" in text for text in warnings_logged()) == 3
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= limit
+
+
 def test_an_interrupt_says_at_once_that_it_waits(monkeypatch, warnings_logged):
     building, heard, build = threading.Event(), [], Network.build
 
