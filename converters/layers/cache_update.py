@@ -21,7 +21,8 @@ def write_at(net: Layers, cache: Value, values: Value, dim: int, positions: Valu
 def write_run(net: Layers, cache: Value, values: Value, dim: int, start: Size, length: Size) -> Value:
     """``cache`` is bound in four dimensions, with the positions along dimension 2."""
     batch, heads, size, width = net.shape(cache)
-    if dim != 2 or len(values.shape) != 4:
+    # The layer refuses a size that TensorRT can't tell, as after ``view(batch, length, -1, width)``.
+    if dim != 2 or len(values.shape) != 4 or -1 in values.shape:
         values = net.reshape(values, [batch, heads, length, width])
     start = net.where(net.less(start, 0), net.add(start, size), start)
     # Calls are checked before they get here. This keeps an engine that is run by other means inside the cache.

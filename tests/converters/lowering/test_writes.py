@@ -344,3 +344,16 @@ def test_random_writes_and_reads_keep_their_order(seed):
         pairs = [(run(ours, *args), eager(theirs, *args)) for args in [call(*p) for p in CALLS]]
         assert_close(*zip(*pairs), rtol=1e-4, atol=1e-4)
         assert_close((ours, run.cache), (theirs, eager.cache), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("heads, width", [(-1, 4), (3, -1)])
+@on_networks_and_engines
+def test_values_with_a_size_that_tensorrt_cannot_infer_are_written_by_the_engine(through, heads, width):
+    def write(cache, x, positions):
+        unlinked = x.sin() + positions[:, None]  # TensorRT doesn't know that the two lengths are equal
+        cache.index_copy_(2, positions, unlinked.reshape(2, heads, x.shape[2], width))
+
+    model = Cached(write)
+    result = compiled(model, dynamic_shapes=DYNAMIC, dryrun=False)
+    assert len(result.plan.in_place) == 1 and not result.plan.recovered
+    assert_same_calls(through(result), model, [call(*positions) for positions in OTHER_LENGTHS])
