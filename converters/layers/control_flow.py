@@ -46,7 +46,16 @@ def _run(net: Layers, body: fx.GraphModule, inputs: Sequence[Any]) -> list[Value
     finally:
         interpreter.module = outer
         internals.set_current_node(interpreter, net.node)
-    return [net.tensor(net.like(env[node], node.meta["val"])) for node in bodies.results_of(body)]
+    return [_result(net, env[node], node.meta["val"]) for node in bodies.results_of(body)]
+
+
+def _result(net: Layers, value: Value, meta: Any) -> Value:
+    """``value``, with each fixed size stated. TensorRT may not infer the -1 of a reshape, and then fails to build."""
+    value = net.tensor(net.like(value, meta))
+    sizes = list(getattr(meta, "shape", ()))
+    if not any(isinstance(size, int) and known == -1 for size, known in zip(sizes, value.shape)):
+        return value
+    return net.reshape(value, [n if isinstance(n, int) else net.size(value, i) for i, n in enumerate(sizes)])
 
 
 def _shared(net: Layers, given: Sequence[Any], enter: Callable[[Value], Value] = lambda x: x) -> list[Any]:

@@ -90,3 +90,18 @@ def test_new_weights_in_a_branch_make_a_new_engine():
     compiled.rebuild()
     assert compiled.stats["built"] == 1 and compiled.engines["_run_on_acc_0"] != before
     assert_matches(through_networks(compiled), flow_models.eagerly(model), EITHER_WAY[0], **CLOSE)
+
+
+def test_a_branch_may_end_in_a_size_that_tensorrt_cannot_infer():
+    class Model(torch.nn.Module):
+        def forward(self, x, y):
+            return torch.cond(
+                x.sum() > 0, lambda x, y: (x + y).reshape(x.shape[0], -1), lambda x, y: x.cos(), (x, y)
+            )
+
+    rows = {0: torch.export.Dim("rows", min=1, max=8)}
+    calls = [(torch.randn(n, 8) + shift, torch.randn(n, 8)) for n, shift in ((5, 2), (1, -2))]
+    compiled = trtsplit.compile(Model(), calls[0], dynamic_shapes=(rows, rows), min_block_size=1)
+    assert list(compiled.engines) == ["_run_on_acc_0"] and not compiled.plan.recovered
+    for args in calls:
+        assert_matches(through_networks(compiled), flow_models.eagerly(Model()), args, **CLOSE)
