@@ -27,6 +27,10 @@ def dequantize(net: Layers, x: Value, scale: Value, zero: Value, axis: int) -> V
         x = get_trt_tensor(
             net.ctx, x.detach().cpu().contiguous(), net.name(), target_quantized_type=trt.DataType.INT8
         )
+    elif rank(factor) and x.shape[axis] == -1:  # the layer must be able to see that the scales fit
+        sizes = net.shape(x)
+        sizes[axis] = factor.shape[0]
+        x = net.reshape(x, sizes)
     layer = net.trt.add_dequantize(x, factor, factor.dtype)
     layer.axis = axis
     result = net.out(layer)

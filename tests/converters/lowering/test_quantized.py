@@ -172,3 +172,20 @@ def test_a_weight_that_only_tracing_takes_apart():
     model = Net(lambda m, x: (m.w * 2).a + x, w=TwoTensor(X.clone(), X + 1))
     compiled = trtsplit.compile(Fn(model), (X,), min_block_size=1, cache_dir=None)
     assert_same(through_networks(compiled)(X), X * 3)
+
+
+def test_scales_along_a_size_that_tensorrt_cannot_infer():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.linspace(0.5, 1, 64))
+
+        def forward(self, x, y):
+            levels = (-128, 127, torch.int8)
+            x = pt2e.quantize_per_tensor((x + y).reshape(x.shape[0], -1), 1 / 64, 0, *levels)
+            return pt2e.dequantize_per_channel(x, self.scale, None, 1, *levels)
+
+    rows, args = {0: torch.export.Dim("rows", max=8)}, (X, X.cos())
+    compiled = trtsplit.compile(Model(), args, dynamic_shapes=(rows, rows), min_block_size=1)
+    assert len(compiled.engines) == 1 and not compiled.plan.recovered
+    torch.testing.assert_close(through_networks(compiled)(*args), Model()(*args), **CLOSE)
