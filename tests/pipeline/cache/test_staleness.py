@@ -1,6 +1,14 @@
 """What must change a key, and what mustn't reach the folded constants."""
 
+import argparse
+import collections
+import contextvars
+import dataclasses
+import fractions
 import functools
+import logging
+import sys
+import threading
 import types
 
 import numpy as np
@@ -38,6 +46,40 @@ class Scaler:
         return x * self.value
 
 
+class Slotted:
+    __slots__ = ("_k",)
+
+    def __init__(self, k):
+        self._k = k
+
+    @property
+    def scale(self):
+        return self._k
+
+
+@dataclasses.dataclass
+class Config:
+    k: object
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+    log: object = logging.getLogger("config")
+
+
+def with_attribute(owner, value):
+    owner.k = value
+    return owner
+
+
+def through_a_helper(item):
+    def helper(given):
+        return given.k
+
+    return lambda x: helper(item)
+
+
+def nested(value, depth):
+    return value if depth == 0 else holding([nested(value, depth - 1)])
+
+
 def around_stock(value):
     stock = internals.converters_for(aten.sin.default)[-1].converter_implementation
     return functools.wraps(stock)(lambda *args: (stock(*args), value))
@@ -56,12 +98,48 @@ def around_stock(value):
         lambda n: Scaler(n).__call__,
         Scaler,
         around_stock,
+        lambda n: holding(argparse.Namespace(scale=n)),
+        lambda n: holding(Slotted(n)),
+        lambda n: holding(Config(n)),
+        lambda n: holding(collections.deque([n])),
+        lambda n: holding(collections.defaultdict(int, a=n)),
+        lambda n: holding(types.MappingProxyType({"a": n})),
+        lambda n: holding({"a": n}.get),
+        lambda n: holding(fractions.Fraction(n, 3)),
+        lambda n: holding(internals.trt.Permutation([n, 1 - n])),
+        lambda n: holding(functools.cache(lambda: n)),
+        lambda n: holding(functools.partial(max, n)),
+        lambda n: holding(torch.no_grad()(lambda: n)),
+        lambda n: holding(with_attribute(torch.nn.Module(), n)),
+        lambda n: holding(with_attribute(lambda: 0, n)),
+        lambda n: through_a_helper(with_attribute(types.ModuleType("settings"), n)),
+        lambda n: through_a_helper(type("Settings", (), {"k": n})),
+        lambda n: nested(n, 12),
     ],
 )
 def test_what_a_function_names_is_in_its_text(make):
     functions = [make(n) for n in (0, 0, 1)]
     first, same, other = map(function_text, functions)
     assert first == same != other
+
+
+def test_a_module_that_a_function_imports_is_in_its_text(monkeypatch):
+    def function():
+        import their_settings
+
+        return their_settings.k
+
+    assert function_text(function) != function_text(function)
+    texts = []
+    for n in (0, 0, 1):
+        monkeypatch.setitem(sys.modules, "their_settings", with_attribute(types.ModuleType("theirs"), n))
+        texts.append(function_text(function))
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_what_cannot_be_read_never_gives_the_same_text():
+    function = holding(contextvars.ContextVar("scale"))
+    assert function_text(function) != function_text(function)
 
 
 def test_a_wrapper_of_a_stock_converter_is_the_user_s():
