@@ -23,6 +23,7 @@ from trtsplit.converters.lowering import (
     passes,
     quantized,
     recurrent,
+    reshapes,
     shielding,
     splicing,
 )
@@ -115,6 +116,7 @@ def lower(
         aliases.return_stored_values(prepared, source)
 
     for graph in graphs_in(source) if not first_edition else ():
+        reshapes.state_known_sizes(graph)
         if fourier.transforms_in(graph):
             _rewrite("fourier", fourier.as_products, graph, options, skipped)
     steps, fold = passes.chosen(source, skip), passes.Folding()

@@ -15,14 +15,14 @@ from trtsplit.converters.lowering.shielding import effectful
 from trtsplit.errors import ModelError
 
 X = torch.randn(3, 4, 4)
-VIEWS = ("slice.", "select.", "permute.", "unsqueeze.", "_reshape_copy.", "diagonal.", "split")
+VIEWS = ("slice.", "select.", "permute.", "unsqueeze.", "_reshape_copy.", "diagonal.", "split", "copy.")
 
 
 def assert_like_eager(gm, model, args, **tolerance):
     """Twice, and with the same buffers afterwards."""
     eager = copy.deepcopy(model)
     for name, buffer in list(gm.named_buffers(recurse=False)):
-        setattr(gm, name, buffer.clone())
+        setattr(gm, name, getattr(model, name, buffer).clone())
     for _ in range(2):
         assert_matches(gm, eager, args, **tolerance)
     for name, buffer in eager.named_buffers():
@@ -38,7 +38,7 @@ def both(model, args, dynamic=None, **how):
 
 
 def work(gm):
-    """The calls but for views, of which a write may leave more or fewer. A write has its own source line."""
+    """The calls but for views and copies, of which a write may leave more or fewer. A write has its own source line."""
     return Counter(
         (op, *rest[:2], rest[-1]) for op, *rest in plan_of(gm).elements() if not op[5:].startswith(VIEWS)
     )
