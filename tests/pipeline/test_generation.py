@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import trtsplit
 from tests.decoders import narrow_llama
-from tests.networks import on_networks_and_engines
+from tests.networks import on_networks_and_engines, through_networks
 
 pytest.importorskip("transformers")
 example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py")))
@@ -60,3 +60,20 @@ def test_the_example_gives_eagers_tokens(capsys):
     example.main(["--tokens", "12"])
     printed = capsys.readouterr().out
     assert "Paris" in printed and "the same" in printed and "60 caches written in place" in printed
+
+
+def test_a_decoder_that_gives_its_position_as_a_size():
+    from transformers import GenerationConfig, OPTConfig, OPTForCausalLM
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    sizes = {"vocab_size": 64, "hidden_size": 16, "ffn_dim": 32, "max_position_embeddings": 32}
+    model = OPTForCausalLM(OPTConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)).eval()
+    model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static")
+    ids, length = torch.tensor([[5, 2, 3, 9]]), torch.export.Dim("length", max=15)
+    steps = [{"input_ids": ids[:, a:b], "cache_position": torch.arange(a, b)} for a, b in ((0, 3), (3, 4))]
+    shapes = {"input_ids": {1: length}, "cache_position": {0: length}}
+    decoder = TorchExportableModuleWithStaticCache(model, 1, 16)
+    compiled = trtsplit.compile(decoder, (), steps[0], dynamic_shapes=shapes)
+    assert len(compiled.plan.in_place) == 2
+    run = through_networks(compiled)
+    torch.testing.assert_close(torch.cat([run(**step) for step in steps], 1), model(ids).logits)

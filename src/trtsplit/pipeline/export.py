@@ -44,7 +44,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
             warning_of_counters(model),
             _mode(model),
         ):
-            program = torch_export.export(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
+            program = _trace(model, *_distinct((args, kwargs)), dynamic_shapes=dynamic_shapes)
         recurrent.reveal(program.graph_module)
         return with_plain_buffers(with_plain_weights(program))
     except ModelError:
@@ -56,6 +56,8 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         hint = "Check that the model runs on these inputs; torch.export.draft_export shows what stops the export."
         if "data-dependent" in str(error):
             hint = "It branches on a tensor's value: use torch.cond or torch.where there."
+        elif "__obj_flatten__" in str(error):
+            hint = "It holds a TorchScript object, as quantize_dynamic's modules do. Quantize with torchao instead."
         elif "Constraints violated" in str(error):
             hint = " ".join(str(error).partition("\n")[2].partition("The error above")[0].split())[:600]
         elif failed_in_a_body(error) and (
@@ -63,6 +65,17 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
         ):
             hint = " ".join(cause)[:600]  # the first line says only that a body couldn't be traced
         raise ModelError(f"{type(model).__name__} can't be exported: {summary(error)}\n{hint}") from error
+
+
+def _trace(*args: Any, **kwargs: Any) -> ExportedProgram:
+    """Only a strict export follows a tensor that is given as a size, as OPT gives its cache's position."""
+    try:
+        return torch_export.export(*args, **kwargs)
+    except RuntimeError as error:
+        if "get value out of a tracing tensor" in str(error):
+            with contextlib.suppress(Exception):  # the first error says more
+                return torch.export.export(*args, **kwargs, strict=True)
+        raise
 
 
 def _mode(model: nn.Module) -> contextlib.AbstractContextManager[Any]:

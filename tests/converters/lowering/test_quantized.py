@@ -189,3 +189,10 @@ def test_scales_along_a_size_that_tensorrt_cannot_infer():
     compiled = trtsplit.compile(Model(), args, dynamic_shapes=(rows, rows), min_block_size=1)
     assert len(compiled.engines) == 1 and not compiled.plan.recovered
     torch.testing.assert_close(through_networks(compiled)(*args), Model()(*args), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_s_dynamic_quantization_is_refused_with_advice():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4))).eval()
+    with pytest.raises(trtsplit.ModelError, match="Quantize with torchao"):
+        trtsplit.compile(model, (torch.ones(2, 4),))
