@@ -201,10 +201,12 @@ class Plan:
         return _hash([*own, *(body.plan.layout_digest for body in self.bodies)])
 
     def __repr__(self) -> str:
+        moved = self.engine_io_bytes
+        amount = f"{moved / 1e3:.1f} kB" if moved < 1e5 else f"{moved / 1e6:.1f} MB"
         return (
             f"<Plan: {len(self.all_engines)} engine(s), "
             f"at least {sum(graph.plan.min_engines for graph in self.graphs())}; "
-            f"{self.op_coverage:.0%} of ops in TensorRT; {self.engine_io_bytes / 1e6:.1f} MB of engine I/O>"
+            f"{self.op_coverage:.0%} of ops in TensorRT; {amount} of engine I/O>"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

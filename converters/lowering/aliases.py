@@ -130,14 +130,15 @@ def _bases(node: Any) -> list[fx.Node]:
 
 def _read_flat(node: Any) -> None:
     """Read from the largest tensor that fills all of the memory that ``node`` covers, if there is one."""
-    source, sizes, strides, offset = (*node.args, None)[:4]
+    source, sizes, strides = node.args[:3]
+    offset = node.args[3] if len(node.args) > 3 else None
     start = value(source).storage_offset() if offset is None else value(offset)
     reach = sum((example_size(value(n)) - 1) * example_size(value(s)) for n, s in zip(sizes, strides))
     for base in reversed(_bases(source)):
         held = value(base)
         order, skip = _memory_order(held), start - held.storage_offset()
         if isinstance(offset, fx.Node) and statically_known_true(skip == start):
-            argument = offset
+            argument: fx.Node | int = offset
         elif statically_known_true(skip == example_size(skip)):
             argument = example_size(skip)
         else:
