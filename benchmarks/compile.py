@@ -97,6 +97,7 @@ CASES = {
     "8 layers": _qwen3(8),
     "80 layers": _qwen3(80),
     "split": _large(ATTENTION),
+    "serial": _large(ATTENTION),
     "whole": _large(()),
 }
 
@@ -165,7 +166,8 @@ def peak(name: str, folder: str) -> tuple[float, int]:
     else:
         model, args = CASES[name].make()
         _restart_peak()
-        trtsplit.compile(model, args, torch_executed_ops=CASES[name].ops).save(folder)
+        workers = 1 if name == "serial" else None
+        trtsplit.compile(model, args, torch_executed_ops=CASES[name].ops, build_workers=workers).save(folder)
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return (_memory("VmHWM") - before) / weights, weights
 
@@ -238,6 +240,7 @@ def report_memory() -> list[list[str]]:
     titles = {
         "whole": "Peak memory over the weights, one engine, compile and save",
         "split": "The same, split",
+        "serial": "The same, split, with `build_workers=1`",
         "load": "The same, `load` and one call in PyTorch",
     }
     with tempfile.TemporaryDirectory() as folder:

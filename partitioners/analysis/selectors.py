@@ -127,7 +127,7 @@ def match_ops(
     by_origin = {
         str(op): str(op) if str(op) in names else str(op.overloadpacket) for op in overloads_of(names)
     }
-    verdicts: dict[int, str | None] = {}
+    verdicts: dict[int, str | None] = {}  # by the id of a node's traits, or of its original op
     matched: dict[int, str] = {}
     for row, found in enumerate(traits):
         if found is None:
@@ -135,7 +135,9 @@ def match_ops(
         if id(found) not in verdicts:
             loose = "" if isinstance(nodes[row].target, OpOverload) else f"?{found.packet}"
             verdicts[id(found)] = by_name.get(found.name) or by_name.get(found.packet) or by_name.get(loose)
-        if hit := verdicts[id(found)] or by_origin.get(str(nodes[row].meta.get("original_aten"))):
+        if id(origin := nodes[row].meta.get("original_aten")) not in verdicts:
+            verdicts[id(origin)] = by_origin.get(str(origin))
+        if hit := verdicts[id(found)] or verdicts[id(origin)]:
             matched[row] = hit
     # Composite and in-place ops leave no "original_aten"; the slower record of sources has them.
     missing = {str(op): name for name in set(names) - set(matched.values()) for op in overloads_of([name])}

@@ -34,7 +34,7 @@ _QUICK_SWITCH = 20 * _MICROSECOND
 # Graphs are cycles, so only a full collection frees them and the weights that they hold. Python
 # starts one by the number of objects, whatever their size; we also start one by size.
 _COLLECT_AFTER = 32 << 20  # bytes
-_MANY_OBJECTS, _OBJECT_BYTES = 20_000, 100
+_MANY_OBJECTS, _OBJECT_BYTES = 2_000, 100
 _owed = 0  # bytes that may have become garbage since...
 _owed_since = 0  # ...the full collection of this number
 
