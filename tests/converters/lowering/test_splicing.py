@@ -44,8 +44,23 @@ def work(gm):
     )
 
 
+# These write through a transposed view, and torch's own trace then fails on a view of the same memory.
+NO_REFERENCE = (43, 145)
+
+
+@pytest.mark.parametrize("seed", NO_REFERENCE)
+def test_random_programs_that_only_splicing_lowers(seed, tmp_path):
+    model = Program(seed, True, tmp_path)
+    with torch.no_grad():
+        program = export(copy.deepcopy(model), (X.clone(), X * 2))
+    assert_like_eager(lower(program).gm, model, (X.clone(), X * 2), atol=1e-4, rtol=1e-4)
+    with pytest.raises(ModelError, match="Cannot view a tensor"):
+        lower(program, splice=False)
+
+
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 200))]
+    "seed",
+    [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 200) if n not in NO_REFERENCE)],
 )
 def test_random_programs(seed, tmp_path):
     writes, dynamic = seed % 4 > 0, ({0: Dim("n", min=2, max=16)},) * 2 if seed % 7 == 0 else None
@@ -200,6 +215,11 @@ def test_a_write_to_shared_memory_is_refused():
         lower(export(model, (X,)))
 
 
+def source_lines(gm):
+    """Without lines of generated code, which a trace of the whole program gives some of phimoe's nodes."""
+    return {entry[3] for entry in plan_of(gm) if "<eval_with_key>" not in str(entry[3])}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_sweep(dynamic):
@@ -216,6 +236,4 @@ def test_the_sweep(dynamic):
             whole = lower(program, splice=False)
             assert_matches(spliced.gm, whole.gm, args, atol=1e-4, rtol=1e-4)
             assert work(spliced.gm) == work(whole.gm), name
-            assert {entry[3] for entry in plan_of(spliced.gm)} == {entry[3] for entry in plan_of(whole.gm)}, (
-                name
-            )
+            assert source_lines(spliced.gm) == source_lines(whole.gm), name
