@@ -215,11 +215,6 @@ def test_a_write_to_shared_memory_is_refused():
         lower(export(model, (X,)))
 
 
-def source_lines(gm):
-    """Without lines of generated code, which a trace of the whole program gives some of phimoe's nodes."""
-    return {entry[3] for entry in plan_of(gm) if "<eval_with_key>" not in str(entry[3])}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_sweep(dynamic):
@@ -236,4 +231,7 @@ def test_the_sweep(dynamic):
             whole = lower(program, splice=False)
             assert_matches(spliced.gm, whole.gm, args, atol=1e-4, rtol=1e-4)
             assert work(spliced.gm) == work(whole.gm), name
-            assert source_lines(spliced.gm) == source_lines(whole.gm), name
+            lines = {entry[3] for entry in plan_of(whole.gm)}
+            if name == "phimoe":  # the whole trace gives some of its nodes a line of generated code
+                lines = {line for line in lines if "<eval_with_key>" not in str(line)}
+            assert {entry[3] for entry in plan_of(spliced.gm)} == lines, name
