@@ -43,6 +43,7 @@ class Case(NamedTuple):
     make: Callable[[], tuple[torch.nn.Module, tuple[Any, ...]]]
     ops: Any = frozenset()
     shapes: Any = None
+    workers: int | None = None
 
 
 def _qwen3(layers: int) -> Case:
@@ -97,7 +98,7 @@ CASES = {
     "8 layers": _qwen3(8),
     "80 layers": _qwen3(80),
     "split": _large(ATTENTION),
-    "serial": _large(ATTENTION),
+    "serial": _large(ATTENTION)._replace(workers=1),
     "whole": _large(()),
 }
 
@@ -164,10 +165,10 @@ def peak(name: str, folder: str) -> tuple[float, int]:
         model = trtsplit.load(folder)
         model(*models.tokens(16))  # which reads every weight
     else:
-        model, args = CASES[name].make()
+        case = CASES[name]
+        model, args = case.make()
         _restart_peak()
-        workers = 1 if name == "serial" else None
-        trtsplit.compile(model, args, torch_executed_ops=CASES[name].ops, build_workers=workers).save(folder)
+        trtsplit.compile(model, args, torch_executed_ops=case.ops, build_workers=case.workers).save(folder)
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return (_memory("VmHWM") - before) / weights, weights
 
